@@ -1,0 +1,1 @@
+"""An LLM server for KServe."""

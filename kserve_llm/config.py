@@ -1,0 +1,133 @@
+"""Every setting, once. Each field is a flag of the same name and a keyword of `LLMModel`."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar, cast
+
+from kserve_llm.errors import StartupError
+
+T = TypeVar("T")
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes, from a number or from Kubernetes' spellings: 512Mi, 4GiB, 2G."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]i?)?b?", str(size).strip().lower())
+    if not match:
+        raise ValueError(f"must be a size such as 512Mi or 4Gi, got {size!r}")
+    return int(float(match[1]) * _UNITS[match[2] or ""])
+
+
+def _setting(default: T, text: str, **rules: Any) -> T:
+    """Rules: `choices`, `minimum`, `maximum`, and `size` for a number of bytes."""
+    return cast(T, field(default_factory=lambda: default, metadata={"help": text, "default": default, **rules}))
+
+
+def _limit(default: int, text: str, **rules: Any) -> int:
+    return _setting(default, text, minimum=1, **rules)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """What the engine's process needs. None means: chosen from the model and the hardware."""
+
+    model_id: str | None = _setting(None, "Hub name or folder of the model. Without it, --model_dir is served.")
+    model_dir: str = _setting("/mnt/models", "Folder where KServe puts the model.")
+    model_revision: str | None = _setting(None, "Hub branch, tag or commit.")
+    trust_remote_code: bool = _setting(False, "Run Python code that comes with the model.")
+    allow_pickle: bool = _setting(False, "Load pickled weights (.bin), which can run code.")
+    random_weights: bool = _setting(False, "Make up the weights from config.json alone, for benchmarks.")
+    device: str = _setting("auto", "cpu, cuda or cuda:N. auto takes CUDA where there is one.")
+    dtype: str = _setting(
+        "auto", "Type of the weights and the KV cache.", choices=("auto", "bfloat16", "float16", "float32")
+    )
+    quantize: str | None = _setting(None, "Quantize the weights while loading.", choices=("int8",))
+    kernels: str = _setting(
+        "auto", "Force a set of kernels.", choices=("auto", "avx512", "avx2", "triton", "reference")
+    )
+    model_path: str = _setting("auto", "Force a way to run the model.", choices=("auto", "fused", "packed", "fallback"))
+    threads: int | None = _setting(None, "Compute threads. By default the cgroup's CPU quota.", minimum=1)
+    tensor_parallel_size: int = _limit(1, "Devices that the model is split over.")
+    batch_invariant: bool = _setting(False, "On CUDA, give the same bits under any load, at some cost in speed.")
+    speculation: bool = _setting(True, "Do not draft tokens from the prompt, the reply and the grammar.")
+    max_model_len: int | None = _setting(None, "Most tokens in a prompt plus its reply.", minimum=2)
+    max_num_seqs: int | None = _setting(None, "Most sequences that run at once.", minimum=1)
+    max_num_batched_tokens: int | None = _setting(None, "Most tokens in one step.", minimum=1)
+    kv_cache_size: int | None = _setting(None, "Memory for the KV cache, such as 4Gi.", size=True, minimum=1)
+    gpu_memory_utilization: float = _setting(0.9, "Share of the GPU's memory to use.", minimum=0.01, maximum=1)
+    adapter_memory: int | None = _setting(None, "Memory for resident adapters, such as 1Gi.", size=True, minimum=1)
+    max_adapters: int = _limit(128, "Most adapters that are resident at once.")
+    max_lora_rank: int = _limit(256, "Highest rank of an adapter.")
+    adapter_dir: str | None = _setting(None, "Folder of adapters, as <name>/ or <name>/<version>/.")
+    lora_modules: Sequence[str] = _setting((), "Adapters to load at start-up, as name=path.")
+    allow_hub_adapters: Sequence[str] = _setting((), "Patterns of hub adapters that requests may load, as org/*.")
+    enable_adapter_routes: bool = _setting(False, "Open the routes that load and unload adapters.")
+    logits_processors: Sequence[str] = _setting((), "Processors that requests may name, as file.py:Name.")
+
+    @property
+    def source(self) -> str:
+        return self.model_id or self.model_dir
+
+    @property
+    def serves_adapters(self) -> bool:
+        return bool(self.adapter_dir or self.lora_modules or self.allow_hub_adapters or self.enable_adapter_routes)
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            try:
+                object.__setattr__(self, setting.name, _checked(getattr(self, setting.name), setting.metadata))
+            except ValueError as error:
+                raise StartupError(f"--{setting.name} {error}") from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(EngineConfig):
+    """The engine's settings, and those of the server in front of it."""
+
+    model_version: str = _setting("1", "Version in V2 routes and replies.")
+    model_alias: Sequence[str] = _setting((), "More names for the model. * answers to any name.")
+    generation_defaults: Mapping[str, Any] = _setting({}, "Parameters that requests leave out, as JSON or a file.")
+    chat_template: str | None = _setting(None, "Jinja chat template, or its file, in place of the model's.")
+    log_text: bool = _setting(False, "Log prompts and outputs.")
+    log_json: bool = _setting(False, "Write logs as JSON lines.")
+    api_key_file: str | None = _setting(None, "File of API keys, one a line. KSERVE_LLM_API_KEYS adds more.")
+    cors_origins: Sequence[str] = _setting((), "Origins that browsers may call from.")
+    playground: bool = _setting(True, "Do not serve /playground.")
+    grace_period: float = _setting(25.0, "Seconds that running requests get after SIGTERM.", minimum=0)
+    step_timeout: float = _setting(300.0, "Seconds after which a step counts as hung, and liveness fails.", minimum=0.1)
+    request_timeout: float = _setting(3600.0, "Seconds that a request may take.", minimum=0.1)
+    constraint_timeout: float = _setting(10.0, "Seconds that a constraint may take to compile.", minimum=0.001)
+    max_queue: int = _setting(1024, "Most sequences that wait beyond those running. Past it, 429.", minimum=0)
+    max_body_size: int = _limit(16 * 2**20, "Largest request body.", size=True)
+    max_json_depth: int = _limit(128, "Deepest nesting in a request body.", maximum=256)
+    max_choices: int = _limit(256, "Most prompts times n in one request.")
+    max_stop_sequences: int = _limit(64, "Most stop strings.")
+    max_stop_length: int = _limit(1024, "Most characters in a stop string.")
+    max_top_logprobs: int = _limit(20, "Most alternatives for a token.")
+    max_logit_bias: int = _limit(1024, "Most entries in logit_bias or stop_token_ids.")
+    max_messages: int = _limit(4096, "Most messages in a chat.")
+    max_tools: int = _limit(256, "Most tools in a chat.")
+    max_schema_size: int = _limit(2**20, "Largest schema, regex or grammar.", size=True)
+    max_unread_tokens: int = _limit(4096, "Tokens that a choice may run ahead of a client that does not read.")
+
+    def engine(self) -> EngineConfig:
+        return EngineConfig(**{setting.name: getattr(self, setting.name) for setting in fields(EngineConfig)})
+
+
+def _checked(value: Any, rules: Mapping[str, Any]) -> Any:
+    if value is None:
+        return rules["default"]
+    if rules.get("size"):
+        value = parse_size(value)
+    if isinstance(rules["default"], tuple):
+        return (value,) if isinstance(value, str) else tuple(value)
+    if isinstance(rules["default"], str):
+        value = str(value)
+    if "choices" in rules and value not in rules["choices"]:
+        raise ValueError(f"must be one of {', '.join(rules['choices'])}, got {value!r}")
+    if "minimum" in rules and not value >= rules["minimum"]:
+        raise ValueError(f"must be at least {rules['minimum']}, got {value}")
+    if "maximum" in rules and value > rules["maximum"]:
+        raise ValueError(f"must be at most {rules['maximum']}, got {value}")
+    return value

@@ -1,0 +1,78 @@
+"""The server's errors. Their messages are written for the person who caused them."""
+
+
+class StartupError(Exception):
+    """The server cannot start. The message is one line that says what to change."""
+
+
+class RequestError(Exception):
+    """A request was refused or failed. The message is safe to send to the client."""
+
+    status = 500
+    error_type = "incomplete_generation"
+
+    def __init__(self, message: str, *, field: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.field = field
+        self.code = code
+
+    def __str__(self) -> str:
+        return f"`{self.field}` {self.message}" if self.field else self.message
+
+
+class InvalidRequest(RequestError):
+    """With a `field`, the message continues its name: "must be at most 20, got 50"."""
+
+    status = 422
+    error_type = "validation"
+
+
+class Unauthorized(RequestError):
+    status = 401
+    error_type = "unauthorized"
+
+
+class Forbidden(RequestError):
+    status = 403
+    error_type = "forbidden"
+
+
+class NotFound(RequestError):
+    status = 404
+    error_type = "not_found"
+
+
+class TooLarge(RequestError):
+    status = 413
+    error_type = "validation"
+
+
+class GenerationFailed(RequestError):
+    """The request was valid, but its grammar, processor or step failed."""
+
+    status = 424
+    error_type = "generation"
+
+
+class Overloaded(RequestError):
+    status = 429
+    error_type = "overloaded"
+
+
+class Unavailable(RequestError):
+    """The model is loading, draining or dead."""
+
+    status = 503
+    error_type = "unavailable"
+
+
+class DeadlineExceeded(RequestError):
+    status = 504
+    error_type = "timeout"
+
+
+def excerpt(value: object, limit: int = 80) -> str:
+    """Quote a client's value in a message: escaped, and short however long it was."""
+    text = repr(value[: limit + 1] if isinstance(value, str) else value)
+    return text if len(text) <= limit else f"{text[:limit]}..."

@@ -1,0 +1,94 @@
+"""The shapes that every backend shares. `kernels/reference.py` specifies the operations.
+
+Activations are `[tokens, features]` or `[tokens, heads, width]`. A token's own values are contiguous, but tokens
+may be strided, as the slices of a joined projection are. Operations write into the caller's buffers.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from torch import Tensor
+
+Activation = Literal["silu", "gelu_tanh"]
+
+
+@dataclass(frozen=True, slots=True)
+class Segments:
+    """Which sequence owns which rows, as int32 on the device. Padding sequences own none."""
+
+    starts: Tensor  # [sequences + 1]: sequence i owns rows starts[i] up to starts[i + 1]
+    adapter_slots: Tensor  # [sequences], -1 for the base model
+    max_rows: int  # at least the most rows that one sequence owns
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """Where a step's tokens are in the paged cache, as int32 on the device.
+
+    A sequence's rows are the last ones of its context. Rows that no sequence owns are padding: their cache slot is
+    -1 and their results are never read.
+    """
+
+    segments: Segments
+    cache_slots: Tensor  # [tokens]: block * BLOCK_SIZE + offset
+    context_lens: Tensor  # [sequences], this step's tokens included; 0 for padding
+    block_tables: Tensor  # [sequences, blocks]; entries past a context are arbitrary
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionSpec:
+    scale: float
+    window: int | None = None  # a token sees this many keys, its own included
+    soft_cap: float | None = None
+    sinks: Tensor | None = None  # [heads] float32: one more logit in each softmax, with no value
+
+
+@dataclass(frozen=True, slots=True)
+class LayerCache:
+    """One layer's pages, in the backend's own layout. Unwritten slots may hold anything, NaN included."""
+
+    keys: Tensor
+    values: Tensor
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+
+
+@dataclass(frozen=True, slots=True)
+class LowRankWeights:
+    """One adapter's change to some columns of a layer: `out = (out + x @ a.T @ b.T * scaling) * scale + shift`."""
+
+    start: int  # the first column
+    a: Tensor  # [rank, in_features]
+    b: Tensor  # [columns, rank]
+    scaling: float
+    scale: Tensor | None = None  # [columns] float32, for DoRA
+    shift: Tensor | None = None  # [columns] float32
+
+
+class Linear(Protocol):
+    """A layer's weights, held as its backend likes. The tensor that it was made from can be freed."""
+
+    in_features: int
+    out_features: int
+    nbytes: int
+
+    def __call__(self, x: Tensor, out: Tensor) -> None:
+        """`out = x @ weight.T + bias`. Each of `x` and `out` is float32 or of the model's dtype."""
+
+    def rows(self, ids: Tensor, out: Tensor) -> None:
+        """`out = weight[ids]`, so that a tied embedding needs no second copy."""
+
+
+class LowRank(Protocol):
+    """Every resident adapter's change to one layer. A replayed capture sees later `put`s."""
+
+    def pack(self, parts: Sequence[LowRankWeights]) -> Any:
+        """The slow half of loading, safe on any thread: up to three parts, on columns of their own."""
+
+    def put(self, slot: int, packed: Any | None) -> None:
+        """Fill a slot or empty it, between steps."""
+
+    def __call__(self, x: Tensor, out: Tensor, segments: Segments) -> None:
+        """Apply each sequence's adapter to its rows of `out`. An empty slot changes nothing."""

@@ -1,0 +1,171 @@
+"""Each kernel in plain torch: its specification, its test oracle, and the fallback.
+
+A faster backend subclasses `Kernels` and overrides what it speeds up.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kserve_llm.kernels.base import (
+    Activation,
+    AttentionSpec,
+    LayerCache,
+    Layout,
+    Linear,
+    LowRank,
+    LowRankWeights,
+    Segments,
+)
+from kserve_llm.types import BLOCK_SIZE
+
+
+def quantize_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Symmetric int8 values, and one float32 scale for each output feature."""
+    scales = weight.abs().amax(dim=1).float().clamp_min(1e-30) / 127
+    return (weight / scales[:, None]).round_().to(torch.int8), scales
+
+
+class ReferenceLinear:
+    def __init__(self, weight: Tensor, bias: Tensor | None, int8: bool) -> None:
+        self.out_features, self.in_features = weight.shape
+        self.dtype, self.bias = weight.dtype, bias
+        self.weight, self.scales = quantize_int8(weight) if int8 else (weight, None)
+        self.nbytes = sum(part.nbytes for part in (self.weight, self.scales, bias) if part is not None)
+
+    def _plain(self, rows: Tensor | slice) -> Tensor:
+        if self.scales is None:
+            return self.weight[rows]
+        return (self.weight[rows] * self.scales[rows, None]).to(self.dtype)
+
+    def __call__(self, x: Tensor, out: Tensor) -> None:
+        out.copy_(F.linear(x.to(self.dtype), self._plain(slice(None)), self.bias))
+
+    def rows(self, ids: Tensor, out: Tensor) -> None:
+        out.copy_(self._plain(ids))
+
+
+class ReferenceLowRank:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self.slots: dict[int, Sequence[LowRankWeights]] = {}
+
+    def pack(self, parts: Sequence[LowRankWeights]) -> Any:
+        def moved(part: LowRankWeights) -> LowRankWeights:
+            a, b = (matrix.to(self.device, self.dtype, copy=True) for matrix in (part.a, part.b))
+            scale, shift = (None if row is None else row.to(self.device) for row in (part.scale, part.shift))
+            return LowRankWeights(part.start, a, b, part.scaling, scale, shift)
+
+        return [moved(part) for part in parts]
+
+    def put(self, slot: int, packed: Any | None) -> None:
+        self.slots[slot] = packed or ()
+
+    def __call__(self, x: Tensor, out: Tensor, segments: Segments) -> None:
+        starts = segments.starts.tolist()
+        for index, slot in enumerate(segments.adapter_slots.tolist()):
+            rows = slice(starts[index], starts[index + 1])
+            for part in self.slots.get(slot, ()):
+                columns = out[rows, part.start : part.start + len(part.b)]
+                result = columns.float() + x[rows].float() @ part.a.float().T @ part.b.float().T * part.scaling
+                if part.scale is not None:
+                    result *= part.scale
+                if part.shift is not None:
+                    result += part.shift
+                columns.copy_(result)
+
+
+class Kernels:
+    name = "reference"
+    batch_invariant = False  # whether a row's bits are independent of the other rows
+    captures = False  # whether `capture` saves anything
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype  # of weights and the cache
+        self.activation_dtype = dtype  # of the fused decoder's buffers
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None, *, int8: bool = False) -> Linear:
+        """From `[out_features, in_features]` of any float type, on any device."""
+        bias = None if bias is None else bias.to(self.device, self.dtype)
+        return ReferenceLinear(weight.to(self.device, self.dtype), bias, int8)
+
+    def low_rank(self, in_features: int, out_features: int, slots: int, max_rank: int) -> LowRank:
+        return ReferenceLowRank(self.device, self.dtype)
+
+    def new_cache(self, blocks: int, kv_heads: int, key_dim: int, value_dim: int) -> LayerCache:
+        """Never filled, so that on a CPU a page costs no memory until it is written."""
+        keys, values = (
+            torch.empty(blocks, BLOCK_SIZE, kv_heads, width, dtype=self.dtype, device=self.device)
+            for width in (key_dim, value_dim)
+        )
+        return LayerCache(keys, values, kv_heads, key_dim, value_dim)
+
+    def capture(self, run: Callable[[], None]) -> Callable[[], None]:
+        """Return a quicker way to `run`, which may call only these kernels, on buffers that stay where they are.
+
+        A replay reads the buffers' current contents. Capturing may or may not run the work, so the caller fills
+        the buffers afterwards, and then replays.
+        """
+        return run
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Tensor | None = None) -> None:
+        """Normalize the last axis; `weight` is float32, and `out` may be `x`.
+
+        With `residual`, first add `x` into it, and normalize that sum.
+        """
+        if residual is not None:
+            x = residual.add_(x)
+        wide = x.float()
+        out.copy_(wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight)
+
+    def rope(self, queries: Tensor, keys: Tensor, table: Tensor, rows: Tensor) -> None:
+        """Rotate each head's first `table.shape[1]` values in place, pairing their two halves.
+
+        `table` is float32 `[positions, cosines then sines]`, and `rows` holds each token's row of it, as int32.
+        """
+        cos, sin = table[rows, None].chunk(2, dim=-1)
+        for heads in (queries, keys):
+            rotated = heads[..., : table.shape[1]]
+            first, second = rotated.float().chunk(2, dim=-1)
+            rotated.copy_(torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1))
+
+    def gated_activation(self, gate_up: Tensor, kind: Activation, out: Tensor) -> None:
+        """`out = activation(first half) * second half`."""
+        gate, up = gate_up.float().chunk(2, dim=-1)
+        out.copy_((F.silu(gate) if kind == "silu" else F.gelu(gate, approximate="tanh")) * up)
+
+    def write_cache(self, keys: Tensor, values: Tensor, cache: LayerCache, layout: Layout) -> None:
+        """Store `[tokens, kv_heads, width]`, which are float32 or of the model's dtype."""
+        real = layout.cache_slots >= 0
+        for pages, new in ((cache.keys, keys), (cache.values, values)):
+            pages.flatten(0, 1)[layout.cache_slots[real]] = new[real].to(pages.dtype)
+
+    def attention(self, queries: Tensor, cache: LayerCache, layout: Layout, spec: AttentionSpec, out: Tensor) -> None:
+        """Causal attention over the cache, which already holds this step's keys. Heads share KV heads in runs.
+
+        `queries` and `out` have one type: float32 or the model's.
+        """
+        starts = layout.segments.starts.tolist()
+        for index, length in enumerate(layout.context_lens.tolist()):
+            rows = slice(starts[index], starts[index + 1])
+            if rows.start < rows.stop:
+                blocks = layout.block_tables[index, : -(-length // BLOCK_SIZE)]
+                keys, values = (pages[blocks].flatten(0, 1)[:length] for pages in (cache.keys, cache.values))
+                out[rows] = _attend(queries[rows].float(), keys.float(), values.float(), spec)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec) -> Tensor:
+    count, length, kv_heads = len(queries), len(keys), keys.shape[1]
+    scores = torch.einsum("qhgd,khd->hgqk", queries.unflatten(1, (kv_heads, -1)), keys) * spec.scale
+    if spec.soft_cap is not None:
+        scores = torch.tanh(scores / spec.soft_cap) * spec.soft_cap
+    positions = torch.arange(length, device=keys.device)
+    distance = positions[length - count :, None] - positions
+    scores.masked_fill_((distance < 0) | (distance >= (spec.window or length)), -torch.inf)
+    if spec.sinks is not None:
+        scores = torch.cat((scores, spec.sinks.view(kv_heads, -1, 1, 1).expand(-1, -1, count, 1)), dim=-1)
+    return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1)[..., :length], values).flatten(1, 2)

@@ -1,0 +1,1 @@
+"""Tensors: loading a model and running a batch through it."""

@@ -1,0 +1,1 @@
+"""Text: requests are checked and tokenized here, and tokens become replies."""

@@ -1,0 +1,161 @@
+"""The one request that every dialect becomes, and the chunks that answer it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from kserve_llm.types import FinishReason, ProcessorSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parameters:
+    """None means not set. The service checks every range, so a dialect checks only types."""
+
+    max_tokens: int | None = None  # set nowhere: the rest of the context. 0 only scores the prompt
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None  # 0 and -1 turn it off
+    min_p: float | None = None
+    typical_p: float | None = None
+    seed: int | None = None
+    stop: Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    truncate: int | None = None  # keep this many of the prompt's last tokens; -1 keeps what fits
+    top_logprobs: int | None = None
+    prompt_logprobs: int | None = None  # score the prompt, with this many alternatives
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """`json` takes a schema (parsed, or as a string), `choice` a list of strings, `json_object` nothing."""
+
+    kind: Literal["json", "json_object", "regex", "choice", "lark"]
+    value: Any = None
+    field: str = "grammar"  # where the client put it, for errors
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str = ""
+    name: str | None = None
+    reasoning: str | None = None
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat:
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"  # a `Tool` needs only its name
+    parallel_tool_calls: bool = True
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    split_reasoning: bool = True  # false leaves <think> text in the reply
+
+
+Prompt = str | Sequence[int] | Chat
+
+
+@dataclass(frozen=True)
+class AdapterRef:
+    name: str
+    version: str | None = None  # None takes the newest
+    source: str | None = None  # LoRAX's adapter_source
+    weight: float = 1.0  # in a linear merge
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    prompts: Sequence[Prompt]
+    parameters: Parameters = Parameters()
+    # A parameter comes from the request, the operator, `defaults`, the model, then `fallbacks`.
+    defaults: Parameters = Parameters()
+    fallbacks: Parameters = Parameters()
+    n: int = 1  # choices for each prompt; choice j of prompt i has index i * n + j
+    adapters: Sequence[AdapterRef] = ()  # several are merged
+    constraint: Constraint | None = None
+    processors: Sequence[ProcessorSpec] = ()
+    cache_salt: str | None = None
+    add_special_tokens: bool | None = None  # by default for text, and not for chats
+    skip_special_tokens: bool = True
+    keep_stop_text: bool = False
+    describe_prompt: bool = False  # fill `Chunk.prompt` even where the prompt is not scored
+    spellings: Mapping[str, str] = field(default_factory=dict)  # our field names to the dialect's, for errors
+
+
+class Token(NamedTuple):
+    id: int
+    text: str  # the whole characters that this token completes; a special token's own marker
+    logprob: float | None  # None for a prompt token that was not scored
+    special: bool
+    raw: bytes  # the token's own bytes, which may be part of a character
+    top: tuple["Token", ...] = ()
+
+
+class ToolDelta(NamedTuple):
+    """A piece of call number `index`. Only its first piece has the id and the name."""
+
+    index: int  # type: ignore[assignment]
+    arguments: str
+    id: str | None = None
+    name: str | None = None
+
+
+class PromptDetails(NamedTuple):
+    text: str  # as the model saw it: templated and truncated
+    tokens: list[Token]
+
+
+@dataclass(slots=True)
+class Chunk:
+    """One token of one choice, and the text that it releases. Only `max_tokens` 0 gives a chunk with no token."""
+
+    index: int
+    token: Token | None
+    text: str = ""
+    reasoning: str = ""
+    tool_deltas: Sequence[ToolDelta] = ()
+    finish: FinishReason | None = None  # on a choice's last chunk
+    called_tools: bool = False  # with `finish`: the reply ended on whole tool calls
+    prompt: PromptDetails | None = None  # on a choice's first chunk, where asked for
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """One choice's chunks, collected."""
+
+    index: int
+    text: str
+    reasoning: str
+    tool_calls: list[ToolCall]
+    tokens: list[Token]
+    finish: FinishReason
+    called_tools: bool
+    prompt: PromptDetails | None
+
+    @property
+    def logprob(self) -> float:
+        return sum(token.logprob or 0.0 for token in self.tokens)

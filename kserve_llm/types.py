@@ -1,0 +1,191 @@
+"""The plain data that crosses between the server's process and the engine's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+BLOCK_SIZE = 16  # tokens in a page of the KV cache
+LOGPROB_FLOOR = -9999.0  # JSON has no infinity
+
+
+class FinishReason(StrEnum):
+    """Why a reply ended: its token limit, an end-of-sequence token, or a stop string or stop token."""
+
+    LENGTH = "length"
+    EOS_TOKEN = "eos_token"
+    STOP_SEQUENCE = "stop_sequence"
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How one sequence is drawn, with every default filled in. Temperature 0 is greedy."""
+
+    max_tokens: int
+    min_tokens: int = 0
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    seed: int = 0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    stop_token_ids: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+    top_logprobs: int = 0
+    prompt_logprobs: int | None = None  # alternatives for each prompt token; None leaves the prompt unscored
+
+
+@dataclass(frozen=True, slots=True)
+class GrammarSpec:
+    """A grammar in llguidance's form, known to compile."""
+
+    source: str
+
+
+@dataclass(frozen=True, slots=True)
+class ProcessorSpec:
+    """A registered logits processor, and arguments that it has accepted."""
+
+    name: str
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One sequence to generate. It is valid: tokenized, within limits, its adapter resident."""
+
+    id: int
+    prompt: list[int]
+    sampling: Sampling
+    choice: int = 0
+    grammar: GrammarSpec | None = None
+    processors: tuple[ProcessorSpec, ...] = ()
+    adapter: str | None = None  # an `AdapterSpec.key`
+    cache_salt: str = ""
+
+
+class ScoredToken(NamedTuple):
+    """A token with the model's own logprob, and the likeliest (id, logprob) pairs at its position."""
+
+    id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
+
+
+class Start(NamedTuple):
+    """Comes once, with a job's first output."""
+
+    queue_seconds: float
+    cached_tokens: int
+    prompt: list[ScoredToken] | None  # from the second token on, where they were asked for
+
+
+class Output(NamedTuple):
+    """What a step gave one job. A job's last output has `finish` or `error`."""
+
+    id: int
+    tokens: list[ScoredToken]
+    finish: FinishReason | None = None
+    error: str | None = None
+    start: Start | None = None
+
+
+@dataclass(slots=True)
+class Stats:
+    """The engine now, and its totals since it started."""
+
+    running: int = 0
+    waiting: int = 0
+    used_blocks: int = 0
+    running_adapters: frozenset[str] = frozenset()
+    waiting_adapters: frozenset[str] = frozenset()
+    steps: int = 0
+    preemptions: int = 0
+    prefix_queried_tokens: int = 0
+    prefix_hit_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_draft_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    """What was loaded, and how it runs."""
+
+    folder: str  # holds the config and the tokenizer
+    architecture: str
+    device: str
+    dtype: str
+    kernels: str
+    path: str  # fused, packed or fallback
+    batch_invariant: bool
+    threads: int
+    vocab_size: int  # width of the logits
+    eos_token_ids: frozenset[int]  # from config.json and generation_config.json
+    generation_config: Mapping[str, Any]  # only what generation_config.json sets
+    weight_bytes: int
+    cache_bytes: int
+    num_blocks: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    adapter_memory: int = 0
+    # LongRoPE: a sequence longer than this is computed again from its start, with the long factors.
+    rope_switch: int | None = None
+
+    @property
+    def paged(self) -> bool:
+        """On the fallback, blocks only count memory: nothing can be shared or rolled back."""
+        return self.path != "fallback"
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterPart:
+    """One peft folder, and its weight in a linear merge."""
+
+    folder: str
+    config: Mapping[str, Any]
+    digest: str
+    weight: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterSpec:
+    """An adapter to make resident. The key names its content."""
+
+    key: str
+    parts: tuple[AdapterPart, ...]
+
+
+class Submit(NamedTuple):
+    jobs: list[Job]
+
+
+class Cancel(NamedTuple):
+    ids: list[int]
+
+
+class LoadAdapter(NamedTuple):
+    spec: AdapterSpec
+
+
+class DropAdapter(NamedTuple):
+    key: str
+
+
+class Step(NamedTuple):
+    outputs: list[Output]
+    stats: Stats
+
+
+class AdapterLoaded(NamedTuple):
+    key: str
+    nbytes: int
+    error: str | None = None
+
+
+Command = Submit | Cancel | LoadAdapter | DropAdapter
+Event = Step | AdapterLoaded

@@ -1,0 +1,29 @@
+"""Fixtures that every area shares. Nothing here imports the web stack, which a GPU machine may lack."""
+
+import os
+
+import pytest
+
+from tests.support.server import SMOL, serve
+
+# Tests run several engines on few cores, where spinning threads would starve each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.support.tiny import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tiny_model):
+    with serve(tiny_model, "--kv_cache_size", "64Mi") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def smol_server():
+    with serve(SMOL, "--kv_cache_size", "1Gi", name="smol") as server:
+        yield server
