@@ -87,7 +87,9 @@ class Config(EngineConfig):
 
     model_version: str = _setting("1", "Version in V2 routes and replies.")
     model_alias: Sequence[str] = _setting((), "More names for the model. * answers to any name.")
-    generation_defaults: Mapping[str, Any] = _setting({}, "Parameters that requests leave out, as JSON or a file.")
+    generation_defaults: Mapping[str, Any] | str = _setting(
+        {}, "Parameters that requests leave out, as JSON or a file."
+    )
     chat_template: str | None = _setting(None, "Jinja chat template, or its file, in place of the model's.")
     log_text: bool = _setting(False, "Log prompts and outputs.")
     log_json: bool = _setting(False, "Write logs as JSON lines.")
@@ -97,10 +99,12 @@ class Config(EngineConfig):
     grace_period: float = _setting(25.0, "Seconds that running requests get after SIGTERM.", minimum=0)
     step_timeout: float = _setting(300.0, "Seconds after which a step counts as hung, and liveness fails.", minimum=0.1)
     request_timeout: float = _setting(3600.0, "Seconds that a request may take.", minimum=0.1)
+    client_timeout: float = _setting(60.0, "Seconds that a client may stall while it sends or reads.", minimum=0.1)
     constraint_timeout: float = _setting(10.0, "Seconds that a constraint may take to compile.", minimum=0.001)
     max_queue: int = _setting(1024, "Most sequences that wait beyond those running. Past it, 429.", minimum=0)
-    max_body_size: int = _limit(16 * 2**20, "Largest request body.", size=True)
+    max_body_size: int = _limit(8 * 2**20, "Largest request body.", size=True)
     max_json_depth: int = _limit(128, "Deepest nesting in a request body.", maximum=256)
+    max_json_values: int = _limit(1_000_000, "Most values in a request body.")
     max_choices: int = _limit(256, "Most prompts times n in one request.")
     max_stop_sequences: int = _limit(64, "Most stop strings.")
     max_stop_length: int = _limit(1024, "Most characters in a stop string.")

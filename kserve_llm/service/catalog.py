@@ -1,0 +1,74 @@
+"""From the name that a client gives to a model, or to one of its adapters."""
+
+from typing import NamedTuple
+
+from kserve_llm.config import Config
+from kserve_llm.errors import NotFound, excerpt
+from kserve_llm.service.generate import Service
+from kserve_llm.service.request import AdapterRef
+
+_PLACEHOLDERS = (None, "", "tgi", "dummy")  # what clients send when they were given only a URL
+_NAMES_LISTED = 20
+
+
+class Target(NamedTuple):
+    service: Service
+    adapters: tuple[AdapterRef, ...] = ()  # none, or one with its version filled in where it has versions
+
+    @property
+    def name(self) -> str:
+        return self.adapters[0].name if self.adapters else self.service.name
+
+    @property
+    def version(self) -> str:
+        return (self.adapters[0].version or "1") if self.adapters else self.service.config.model_version
+
+
+class Catalog:
+    """The server's language models. The first is the default, and sets the limits on bodies and access."""
+
+    def __init__(self, services: list[Service]) -> None:
+        self.services = services
+
+    @property
+    def default(self) -> Service:
+        return self.services[0]
+
+    @property
+    def config(self) -> Config:
+        return self.default.config
+
+    def base(self, name: str | None) -> Service | None:
+        for service in self.services:
+            if name in (service.name, service.config.model_id, *service.config.model_alias) and name is not None:
+                return service
+        return self.default if name in _PLACEHOLDERS else None
+
+    async def find(self, name: str | None, version: str | None = None) -> Target:
+        """`name` is a model, an alias, an adapter, or Predibase's `<base>:<adapter>[/<version>]`."""
+        service = self.base(name)
+        if service is None and name is not None:
+            if target := await self._adapter(name, version):
+                return target
+            service = next((each for each in self.services if "*" in each.config.model_alias), None)
+        if service is None:
+            names = await self.names()
+            listed = ", ".join(names[:_NAMES_LISTED]) + (", ..." if len(names) > _NAMES_LISTED else "")
+            raise NotFound(f"there is no model {excerpt(name)}; there are: {listed}", code="model_not_found")
+        if version not in (None, service.config.model_version):
+            message = f"{service.name} has no version {excerpt(version)}; it has {service.config.model_version}"
+            raise NotFound(message, code="model_not_found")
+        return Target(service)
+
+    async def _adapter(self, name: str, version: str | None) -> Target | None:
+        prefix, colon, rest = name.partition(":")
+        if colon and (service := self.base(prefix)):
+            return Target(service, (await service.adapters.require(AdapterRef(rest, version)),))
+        for service in self.services:
+            if found := await service.adapters.find(AdapterRef(name, version)):
+                return Target(service, (found,))
+        return None
+
+    async def names(self) -> list[str]:
+        names = [name for each in self.services for name in (each.name, *each.config.model_alias) if name != "*"]
+        return names + [card.name for each in self.services for card in await each.adapters.cards()]

@@ -1,0 +1,242 @@
+"""One served model: its life from loading to draining, and the way in for every request."""
+
+import asyncio
+import itertools
+import logging
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from enum import StrEnum
+from typing import TypeVar
+
+from kserve_llm.config import Config
+from kserve_llm.engine.process import EngineProcess
+from kserve_llm.errors import DeadlineExceeded, InvalidRequest, Overloaded, RequestError, Unavailable
+from kserve_llm.runtime.files import fetch_model
+from kserve_llm.sampling.processors import Processors
+from kserve_llm.service import validate
+from kserve_llm.service.adapters import AdapterStore
+from kserve_llm.service.choice import Choice
+from kserve_llm.service.constraints import Constraints
+from kserve_llm.service.generation import Generation
+from kserve_llm.service.metrics import Metrics
+from kserve_llm.service.prompt import Encoded, Prompts, load_tokenizer
+from kserve_llm.service.request import Chat, Parameters, Prompt, Request
+from kserve_llm.types import AdapterLoaded, Cancel, Command, DropAdapter, Event, Job, ModelInfo, Submit
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+_LARGE_PROMPT = 32 * 1024  # characters
+
+
+class State(StrEnum):
+    LOADING = "loading"
+    READY = "ready"
+    DRAINING = "draining"
+    FAILED = "failed"
+
+
+class Service:
+    info: ModelInfo  # these two are set once it has loaded
+    prompts: Prompts
+
+    def __init__(self, name: str, config: Config) -> None:
+        self.name, self.config = name, config
+        self.state = State.LOADING
+        self.adapters = AdapterStore(config, self._send)
+        self.metrics = Metrics(name, config.max_adapters if config.serves_adapters else 0, self.adapters.names_of)
+        self._operator_defaults = validate.operator_defaults(config)
+        self._engine = EngineProcess(config.engine(), config.step_timeout, self._on_event, self._on_death)
+        self._job_ids = itertools.count()
+        self._jobs: dict[int, Generation] = {}
+        self._preparing = 0  # sequences that have a place, and are not yet with the engine
+        # Huge prompts wait for each other, and never in front of ordinary ones.
+        self._lanes = ThreadPoolExecutor(2, "tokenize"), ThreadPoolExecutor(1, "tokenize-large")
+
+    @property
+    def ready(self) -> bool:
+        return self.state is State.READY
+
+    @property
+    def live(self) -> bool:
+        return self.state is not State.FAILED
+
+    async def start(self) -> None:
+        """Load the model, or raise `StartupError`."""
+        try:
+            await self._engine.spawn()  # it imports torch while the files are fetched
+            folder = str(await asyncio.to_thread(fetch_model, self.config))
+            loading = asyncio.ensure_future(asyncio.to_thread(load_tokenizer, folder, self.config))
+            loading.add_done_callback(lambda done: done.cancelled() or done.exception())
+            self.info = self.metrics.info = await self._engine.load(folder)
+            await asyncio.to_thread(self._prepare_text, await loading)
+            await self.adapters.start(self.info)
+        except BaseException:
+            self.state = State.FAILED
+            self._engine.kill()
+            raise
+        if self.state is State.LOADING:
+            self.state = State.READY
+
+    def _prepare_text(self, tokenizer: object) -> None:
+        config, info = self.config, self.info
+        self.prompts = Prompts(tokenizer, config, info)
+        self._operator_defaults = validate.operator_defaults(config, info.vocab_size)
+        self._model_defaults = validate.model_defaults(info.generation_config)
+        self._constraints = Constraints(config, info, tokenizer)
+        self._processors = Processors(config.logits_processors, info.folder, config.trust_remote_code)
+
+    async def drain(self) -> None:
+        """Refuse new requests, give the accepted ones the grace period, and stop the engine."""
+        if self.live:
+            self.state = State.DRAINING
+        deadline = time.monotonic() + self.config.grace_period
+        while (self._jobs or self._preparing) and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        self._fail_all(Unavailable("the server shut down before the reply was complete"))
+        self._engine.kill()
+
+    def require_ready(self) -> None:
+        if not self.ready:
+            reasons = {State.LOADING: "is still loading", State.DRAINING: "is shutting down"}
+            raise Unavailable(f"the model {self.name} {reasons.get(self.state, 'has failed')}")
+
+    async def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
+        return (await self._off_loop([prompt], lambda: self.prompts.encode(prompt, add_special_tokens))).ids
+
+    async def token_spans(self, text: str, add_special_tokens: bool | None = None) -> list[tuple[int, int, int]]:
+        return await self._off_loop([text], lambda: self.prompts.spans(text, add_special_tokens))
+
+    async def detokenize(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return await self._off_loop([ids], lambda: self.prompts.decode(ids, skip_special_tokens))
+
+    async def _off_loop(self, prompts: Sequence[Prompt], work: Callable[[], T]) -> T:
+        if not (self._preparing and self.state is State.DRAINING):
+            self.require_ready()
+        size = sum(
+            sum(len(message.content) + 32 for message in prompt.messages) if isinstance(prompt, Chat) else len(prompt)
+            for prompt in prompts
+        )
+        return await asyncio.get_running_loop().run_in_executor(self._lanes[size > _LARGE_PROMPT], work)
+
+    async def generate(self, request: Request) -> Generation:
+        """Queue every choice or none. The caller must `close` the result if it stops reading."""
+        arrived = time.monotonic()
+        self.require_ready()
+        try:
+            validate.check_request(request, self.config, self.info)
+            count, capacity = len(request.prompts) * request.n, self.info.max_num_seqs + self.config.max_queue
+            if len(self._jobs) + self._preparing + count > capacity:
+                raise Overloaded(f"the queue is full: {self.config.max_queue} may wait (--max_queue); try again")
+            self._preparing += count
+            try:
+                async with asyncio.timeout(self.config.request_timeout):
+                    return await self._admit(request, arrived)
+            finally:
+                self._preparing -= count
+        except TimeoutError:
+            raise self._too_late() from None
+        except RequestError as error:
+            error.field = request.spellings.get(error.field or "", error.field)
+            raise
+
+    async def _admit(self, request: Request, arrived: float) -> Generation:
+        layers = (self._operator_defaults, request.defaults, self._model_defaults, request.fallbacks)
+        parameters = validate.merged(request.parameters, *layers, Parameters(seed=secrets.randbits(53)))
+        prompts = await self._off_loop(request.prompts, lambda: self._encode(request, parameters))
+        samplings = [validate.sampling_for(parameters, request.parameters, len(p.ids), self.info) for p in prompts]
+        grammars = [await self._constraints.grammar(request.constraint, p.plan, p.reasoning) for p in prompts]
+        lease = await self.adapters.acquire(request.adapters) if request.adapters else None
+        choices: list[Choice] = []
+        for prompt, sampling, grammar in zip(prompts, samplings, grammars, strict=True):
+            for choice in range(request.n):
+                job = Job(
+                    next(self._job_ids),
+                    prompt.ids,
+                    replace(sampling, prompt_logprobs=None) if choice else sampling,
+                    choice,
+                    grammar,
+                    tuple(request.processors),
+                    lease.key if lease else None,
+                    request.cache_salt or "",
+                )
+                choices.append(Choice(len(choices), job, prompt, request, parameters, self.prompts.vocabulary))
+        generation = Generation(
+            self.name,
+            request,
+            parameters,
+            choices,
+            self.prompts.vocabulary,
+            self.metrics,
+            arrived,
+            self.config.max_unread_tokens,
+            self._release,
+        )
+        generation.outputs = [""] * len(choices) if self.config.log_text else None
+        left = arrived + self.config.request_timeout - time.monotonic()
+        deadline = asyncio.get_running_loop().call_later(left, lambda: generation.close(self._too_late()))
+        generation.ended.add_done_callback(lambda _: deadline.cancel())
+        if lease is not None:
+            generation.ended.add_done_callback(lambda _: lease.release())
+        self._jobs |= {choice.job.id: generation for choice in choices}
+        self._send(Submit([choice.job for choice in choices]))
+        if not self._engine.running:
+            generation.close(stopped := Unavailable(f"the model {self.name} has stopped"))
+            raise stopped
+        return generation
+
+    def _encode(self, request: Request, parameters: Parameters) -> list[Encoded]:
+        for spec in request.processors:
+            self._processors.check(spec)
+        keep = parameters.truncate
+        if keep == -1:
+            keep = max(1, validate.room(self.info) - (1 if parameters.max_tokens is None else parameters.max_tokens))
+        prompts = []
+        for prompt in request.prompts:
+            encoded = self.prompts.encode(prompt, request.add_special_tokens, keep)
+            if not encoded.ids:
+                if (bos := self.prompts.tokenizer.bos_token_id) is None:
+                    raise InvalidRequest("must not be empty: this model has no BOS token", field="prompt")
+                encoded = replace(encoded, ids=[bos])
+            # A tokenizer may know added tokens that the model lacks.
+            prompts.append(replace(encoded, ids=self.prompts.checked(encoded.ids)))
+        return prompts
+
+    def _too_late(self) -> RequestError:
+        return DeadlineExceeded(f"the request took more than {self.config.request_timeout:g} s (--request_timeout)")
+
+    def _send(self, command: Command) -> None:
+        if isinstance(command, DropAdapter):
+            self.metrics.resident_adapters.pop(command.key, None)
+        self._engine.send(command)
+
+    def _release(self, ids: list[int]) -> None:
+        for job_id in ids:
+            del self._jobs[job_id]
+        self._send(Cancel(ids))
+
+    def _on_event(self, event: Event) -> None:
+        if isinstance(event, AdapterLoaded):
+            if event.error is None:
+                self.metrics.resident_adapters[event.key] = event.nbytes
+            return self.adapters.on_loaded(event)
+        self.metrics.stats, now = event.stats, time.monotonic()
+        for output in event.outputs:
+            if (generation := self._jobs.get(output.id)) is not None:
+                try:
+                    generation.deliver(output, now)
+                except Exception:
+                    logger.exception("A reply could not be read")
+                    generation.close(RequestError("internal error; the server's log has the cause"))
+
+    def _on_death(self, reason: str) -> None:
+        logger.critical("The engine of %s %s, so liveness now fails", self.name, reason)
+        self.state = State.FAILED
+        self._fail_all(Unavailable(f"the engine {reason}"))
+
+    def _fail_all(self, error: RequestError) -> None:
+        self.adapters.fail(error)
+        for generation in set(self._jobs.values()):
+            generation.close(error)

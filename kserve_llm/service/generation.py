@@ -1,0 +1,185 @@
+"""A request that was accepted: its stream of chunks, and what it cost. It ends exactly once."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kserve_llm.errors import GenerationFailed, RequestError
+from kserve_llm.service.choice import Choice
+from kserve_llm.service.detokenize import describe
+from kserve_llm.service.metrics import Metrics
+from kserve_llm.service.request import Chunk, Parameters, PromptDetails, Reply, Request, ToolCall
+from kserve_llm.service.vocabulary import Vocabulary
+from kserve_llm.types import Output, Start
+
+_CHUNKS_A_TURN = 256  # a reader that is far behind catches up without holding the event loop
+
+
+@dataclass(slots=True)
+class Timings:
+    """In seconds. The first three add up to the total."""
+
+    validation: float
+    queue: float
+    inference: float
+    total: float
+    first_token: float
+    per_token: float
+
+
+class Generation:
+    """Iterate for lists of the chunks that are ready, or `collect`. Either raises `RequestError` if it fails."""
+
+    def __init__(
+        self,
+        model: str,
+        request: Request,
+        parameters: Parameters,
+        choices: list[Choice],
+        vocabulary: Vocabulary,
+        metrics: Metrics,
+        arrived: float,
+        max_unread: int,
+        release: Callable[[list[int]], None],
+    ) -> None:
+        self.model, self.request, self.choices = model, request, choices
+        self.parameters = parameters  # with the defaults and the seed filled in
+        self.prompt_tokens = sum(len(choice.prompt.ids) for choice in choices[:: request.n])
+        self.cached_tokens = 0
+        self.error: RequestError | None = None
+        self.outputs: list[str] | None = None  # each choice's text, kept where it is to be logged
+        self.ended = asyncio.get_running_loop().create_future()  # the engine has nothing more to do for it
+        self._vocabulary, self._metrics, self._release = vocabulary, metrics, release
+        self._live = {choice.job.id: choice for choice in choices}
+        self._chunks: list[Chunk] = []
+        self._max_unread = max_unread * len(choices)
+        self._waiter: asyncio.Future[None] | None = None
+        self._describes = request.describe_prompt or parameters.prompt_logprobs is not None
+        self._starts: dict[int, Start] = {}  # by prompt
+        self._details: dict[int, asyncio.Future[PromptDetails]] = {}
+        self._opened: set[int] = set()  # choices whose first chunk was read
+        self._arrived, self._queued = arrived, time.monotonic()
+        self._first_token = self._ended_at = 0.0
+        self._last_token: dict[int, float] = {}
+
+    @property
+    def seed(self) -> int:
+        return self.choices[0].job.sampling.seed
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(choice.tokens for choice in self.choices)
+
+    def timings(self) -> Timings:
+        end = self._ended_at or time.monotonic()
+        spent = end - self._queued
+        queue = min([spent, *(start.queue_seconds for start in self._starts.values())])
+        per_token = (spent - queue) / max(1, *(choice.tokens for choice in self.choices))
+        first_token = (self._first_token or end) - self._arrived
+        return Timings(self._queued - self._arrived, queue, spent - queue, end - self._arrived, first_token, per_token)
+
+    def deliver(self, output: Output, now: float) -> None:
+        choice = self._live[output.id]
+        if output.error is not None:
+            return self.close(GenerationFailed(output.error))
+        if output.start is not None:
+            self._first_token = self._first_token or now
+            self._metrics.started(output.start.queue_seconds, now - self._arrived)
+            if choice.job.choice == 0:
+                self._starts[choice.index // self.request.n] = output.start
+                self.cached_tokens += output.start.cached_tokens
+        chunks = choice.read(output)
+        self._metrics.delivered(len(chunks) if output.tokens else 0, now - self._last_token.get(output.id, now))
+        self._last_token[output.id] = now
+        self._chunks += chunks
+        if self.outputs is not None:
+            self.outputs[choice.index] += "".join(chunk.reasoning + chunk.text for chunk in chunks)
+        if choice.finish is not None:
+            self._metrics.finished(choice.finish)
+            del self._live[output.id]
+            self._release([output.id])
+            if not self._live:
+                self.close()
+        elif len(self._chunks) > self._max_unread:
+            self._chunks = []
+            self.close(GenerationFailed(f"the client fell {self._max_unread} tokens behind (--max_unread_tokens)"))
+        self._wake()
+
+    def close(self, error: RequestError | None = None) -> None:
+        """Stop whatever still runs. Chunks that were made stay readable, and `error` follows them."""
+        if self.ended.done():
+            return
+        self._ended_at = time.monotonic()
+        if self._live:
+            self.error = error or GenerationFailed("the request was cancelled")
+            for _ in self._live:
+                self._metrics.finished("error" if error else "cancelled")
+            self._release(list(self._live))
+            self._live = {}
+        self._metrics.ended(self.prompt_tokens, self._ended_at - self._arrived)
+        self.ended.set_result(None)
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def __aiter__(self) -> "Generation":
+        return self
+
+    async def __anext__(self) -> list[Chunk]:
+        if len(self._chunks) > _CHUNKS_A_TURN:
+            await asyncio.sleep(0)
+        while not (chunks := self._take()):
+            if self.ended.done():
+                raise self.error or StopAsyncIteration
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        if self._describes:
+            for chunk in chunks:
+                if chunk.index not in self._opened:
+                    self._opened.add(chunk.index)
+                    chunk.prompt = await self._prompt_details(chunk.index // self.request.n)
+        return chunks
+
+    def _take(self) -> list[Chunk]:
+        ready, held = self._chunks, []
+        if self._describes and len(self._starts) < len(self.request.prompts):
+            # Only a prompt's first choice scores it, so the others' chunks wait for that.
+            held = [chunk for chunk in ready if chunk.index // self.request.n not in self._starts]
+            ready = [chunk for chunk in ready if chunk.index // self.request.n in self._starts]
+        self._chunks = ready[_CHUNKS_A_TURN:] + held
+        return ready[:_CHUNKS_A_TURN]
+
+    def _prompt_details(self, number: int) -> asyncio.Future[PromptDetails]:
+        def build() -> PromptDetails:
+            prompt = self.choices[number * self.request.n].prompt
+            tokens = describe(self._vocabulary, prompt.ids, self._starts[number].prompt)
+            return PromptDetails("".join(each.text for each in tokens) if prompt.text is None else prompt.text, tokens)
+
+        if number not in self._details:
+            self._details[number] = asyncio.get_running_loop().run_in_executor(None, build)
+        return self._details[number]
+
+    async def collect(self) -> list[Reply]:
+        by_choice: list[list[Chunk]] = [[] for _ in self.choices]
+        async for chunks in self:
+            for chunk in chunks:
+                by_choice[chunk.index].append(chunk)
+        return [reply_of(chunks) for chunks in by_choice]
+
+
+def reply_of(chunks: list[Chunk]) -> Reply:
+    """One choice's chunks, from its first to its last."""
+    last = chunks[-1]
+    assert last.finish is not None
+    deltas = [delta for chunk in chunks for delta in chunk.tool_deltas]
+    calls = [
+        ToolCall(first.id, first.name, "".join(delta.arguments for delta in deltas if delta.index == first.index))
+        for first in deltas
+        if first.id is not None and first.name is not None
+    ]
+    text, reasoning = "".join(chunk.text for chunk in chunks), "".join(chunk.reasoning for chunk in chunks)
+    tokens = [chunk.token for chunk in chunks if chunk.token is not None]
+    return Reply(last.index, text, reasoning, calls, tokens, last.finish, last.called_tools, chunks[0].prompt)

@@ -1,0 +1,110 @@
+"""Prometheus series. Labels hold the operator's names and fixed words, never a client's text."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+from prometheus_client import REGISTRY, Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kserve_llm.errors import RequestError
+from kserve_llm.types import BLOCK_SIZE, FinishReason, ModelInfo, Stats
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+_MODEL = ["model_name"]
+_QUEUE = Histogram("kserve_llm_queue_seconds", "Time that a sequence waited to start.", _MODEL, buckets=_SECONDS)
+_FIRST = Histogram("kserve_llm_time_to_first_token_seconds", "From arrival to a token.", _MODEL, buckets=_SECONDS)
+_GAP = Histogram("kserve_llm_token_gap_seconds", "Time between a sequence's tokens.", _MODEL, buckets=_SECONDS)
+_TOTAL = Histogram("kserve_llm_request_seconds", "From arrival to the last token.", _MODEL, buckets=_SECONDS)
+_PROMPT = Counter("kserve_llm_prompt_tokens", "Tokens in accepted prompts.", _MODEL)
+_FINISHED = Counter("kserve_llm_finished_sequences", "Sequences that ended.", [*_MODEL, "finish_reason"])
+_ERRORS = Counter("kserve_llm_errors", "Requests that were refused or failed.", [*_MODEL, "error_type"])
+_TOTALS = {
+    "steps": "Steps that the engine ran.",
+    "preemptions": "Sequences that gave up their cache, to be computed again.",
+    "prefix_queried_tokens": "Prompt tokens that were looked for in the cache.",
+    "prefix_hit_tokens": "Prompt tokens that were found in the cache.",
+    "drafted_tokens": "Tokens that speculation proposed.",
+    "accepted_draft_tokens": "Proposed tokens that the model drew too.",
+}
+
+
+class Metrics:
+    """One model's series."""
+
+    def __init__(self, model: str, max_adapters: int, adapter_names: Callable[[Iterable[str]], list[str]]) -> None:
+        self.model, self.max_adapters, self.adapter_names = model, max_adapters, adapter_names
+        self.info: ModelInfo | None = None
+        self.stats = Stats()
+        self.resident_adapters: dict[str, int] = {}  # bytes, by key
+        self.generated_tokens = 0
+        self._gap = _GAP.labels(model)
+        # A series that starts at zero lets `rate` see its first event.
+        for series in (_QUEUE, _FIRST, _TOTAL, _PROMPT):
+            series.labels(model)
+        for reason in (*FinishReason, "cancelled", "error"):
+            _FINISHED.labels(model, reason)
+        for kind in (RequestError, *RequestError.__subclasses__()):
+            _ERRORS.labels(model, kind.error_type)
+        _COLLECTOR.models[model] = self
+
+    def started(self, queue_seconds: float, first_token_seconds: float) -> None:
+        _QUEUE.labels(self.model).observe(queue_seconds)
+        _FIRST.labels(self.model).observe(first_token_seconds)
+
+    def delivered(self, tokens: int, gap: float) -> None:
+        self.generated_tokens += tokens
+        if gap:
+            self._gap.observe(gap)
+
+    def finished(self, reason: str) -> None:
+        _FINISHED.labels(self.model, reason).inc()
+
+    def ended(self, prompt_tokens: int, seconds: float) -> None:
+        _PROMPT.labels(self.model).inc(prompt_tokens)
+        _TOTAL.labels(self.model).observe(seconds)
+
+    def failed(self, error: RequestError) -> None:
+        """Called where a request is logged, as only the wire sees every error."""
+        _ERRORS.labels(self.model, error.error_type).inc()
+
+    def samples(self) -> Iterator[tuple[str, str, float, dict[str, str]]]:
+        """Those named vllm: are what the Gateway API's endpoint pickers route by."""
+        stats, blocks = self.stats, self.info.num_blocks if self.info else 0
+        yield "vllm:num_requests_running", "Sequences in the batch.", stats.running, {}
+        yield "vllm:num_requests_waiting", "Sequences in the queue.", stats.waiting, {}
+        yield "vllm:kv_cache_usage_perc", "Share of the KV cache in use, 0 to 1.", stats.used_blocks / (blocks or 1), {}
+        cache = {"block_size": str(BLOCK_SIZE), "num_gpu_blocks": str(blocks)}
+        yield "vllm:cache_config_info", "The KV cache's shape.", 1, cache
+        adapters = {
+            "max_lora": str(self.max_adapters),
+            "running_lora_adapters": ",".join(self.adapter_names(stats.running_adapters)),
+            "waiting_lora_adapters": ",".join(self.adapter_names(stats.waiting_adapters)),
+        }
+        yield "vllm:lora_requests_info", "Adapters in use. The value is the time.", time.time(), adapters
+        resident = self.resident_adapters
+        yield "kserve_llm_resident_adapters", "Adapters in memory.", len(resident), {}
+        yield "kserve_llm_resident_adapter_bytes", "Memory that adapters hold.", sum(resident.values()), {}
+        yield "kserve_llm_generated_tokens_total", "Tokens in replies.", self.generated_tokens, {}
+        for name, text in _TOTALS.items():
+            yield f"kserve_llm_{name}_total", text, getattr(stats, name), {}
+
+
+class _EngineCollector(Collector):
+    """Reads at scrape time, so that a step costs no updates and a changed label leaves no old series."""
+
+    def __init__(self) -> None:
+        self.models: dict[str, Metrics] = {}
+
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
+        for model, metrics in self.models.items():
+            for name, text, value, labels in metrics.samples():
+                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+                family = families.setdefault(name, kind(name, text, labels=[*_MODEL, *labels]))
+                family.add_metric([model, *labels.values()], value)
+        return families.values()
+
+
+_COLLECTOR = _EngineCollector()
+REGISTRY.register(_COLLECTOR)

@@ -1,0 +1,147 @@
+"""Fill in a request's defaults and check its limits, so that the engine gets only what it can run."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import Any
+
+import pydantic
+
+from kserve_llm.config import Config
+from kserve_llm.errors import InvalidRequest, StartupError, excerpt
+from kserve_llm.service.files import text_or_file
+from kserve_llm.service.request import Parameters, Request
+from kserve_llm.types import BLOCK_SIZE, ModelInfo, Sampling
+
+_RANGES: dict[str, tuple[float, float]] = {
+    "max_tokens": (0, 2**31 - 1),
+    "min_tokens": (0, 2**31 - 1),
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "top_k": (-1, 2**31 - 1),
+    "min_p": (0, 1),
+    "typical_p": (0, 1),
+    "seed": (-(2**63), 2**64 - 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "truncate": (-1, 2**31 - 1),
+}
+_NAMES = [each.name for each in fields(Parameters)]
+# generation_config.json's lengths are left out: they are a script's choice, and would cut replies short.
+_FROM_MODEL = ("temperature", "top_p", "top_k", "min_p", "typical_p", "repetition_penalty")
+_MAX_SALT_LENGTH = 1024
+
+
+def _between(value: float, low: float, high: float, field: str, flag: str = "") -> None:
+    if not low <= value <= high:
+        raise InvalidRequest(f"must be from {low} to {high}{flag and f' ({flag})'}, got {value}", field=field)
+
+
+def _at_most(count: int, limit: int, things: str, field: str, flag: str) -> None:
+    if count > limit:
+        raise InvalidRequest(f"must hold at most {limit} {things} ({flag}), got {count}", field=field)
+
+
+def check_parameters(given: Parameters, config: Config, vocab_size: float = math.inf) -> None:
+    for name, (low, high) in _RANGES.items():
+        if (value := getattr(given, name)) is not None:
+            _between(value, low, high, name)
+    if given.truncate == 0:
+        raise InvalidRequest("must be at least 1, or -1 for as many tokens as fit", field="truncate")
+    for name in ("top_logprobs", "prompt_logprobs"):
+        _between(getattr(given, name) or 0, 0, config.max_top_logprobs, name, "--max_top_logprobs")
+    _at_most(len(given.stop or ()), config.max_stop_sequences, "strings", "stop", "--max_stop_sequences")
+    for stop in given.stop or ():
+        if not 1 <= len(stop) <= config.max_stop_length:
+            message = f"must hold strings of 1 to {config.max_stop_length} characters (--max_stop_length)"
+            raise InvalidRequest(f"{message}, got {len(stop)}", field="stop")
+    for name in ("stop_token_ids", "logit_bias"):
+        tokens = getattr(given, name) or ()
+        _at_most(len(tokens), config.max_logit_bias, "tokens", name, "--max_logit_bias")
+        for token in tokens:
+            if not 0 <= token < vocab_size:
+                raise InvalidRequest(f"must name token ids from 0 to {vocab_size - 1}, got {token}", field=name)
+    for bias in (given.logit_bias or {}).values():
+        _between(bias, -100, 100, "logit_bias")
+
+
+def check_request(request: Request, config: Config, info: ModelInfo) -> None:
+    check_parameters(request.parameters, config, info.vocab_size)
+    if not request.prompts:
+        raise InvalidRequest("must not be an empty list", field="prompt")
+    most = min(config.max_choices, info.max_num_seqs + config.max_queue)
+    flag = "--max_choices" if most == config.max_choices else "--max_num_seqs plus --max_queue"
+    _between(request.n, 1, most, "n", flag)
+    _at_most(len(request.prompts) * request.n, most, "choices, as prompts times n", "prompt", flag)
+    if len(request.cache_salt or "") > _MAX_SALT_LENGTH:
+        raise InvalidRequest(f"must be at most {_MAX_SALT_LENGTH} characters", field="cache_salt")
+
+
+def operator_defaults(config: Config, vocab_size: float = math.inf) -> Parameters:
+    flag, given = "--generation_defaults", config.generation_defaults
+    try:
+        values = json.loads(text_or_file(given, flag)) if isinstance(given, str) else dict(given)
+        if not isinstance(values, dict):
+            raise StartupError(f"{flag} must be a JSON object")
+        values = {"max_tokens" if name == "max_new_tokens" else name: value for name, value in values.items()}
+        if unknown := [name for name in values if name not in _NAMES]:
+            raise StartupError(f"{flag} has no {excerpt(unknown[0])}; it takes {', '.join(_NAMES)}")
+        if isinstance(values.get("stop"), str):
+            values["stop"] = [values["stop"]]
+        defaults = pydantic.TypeAdapter(Parameters).validate_python(values)
+        check_parameters(defaults, config, vocab_size)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise StartupError(f"{flag}: `{first['loc'][0]}`: {first['msg']}") from None
+    except (InvalidRequest, json.JSONDecodeError) as error:
+        raise StartupError(f"{flag}: {error}") from None
+    return defaults
+
+
+def model_defaults(generation_config: Mapping[str, Any]) -> Parameters:
+    values = {
+        name: int(value) if name == "top_k" else value
+        for name in _FROM_MODEL
+        if isinstance(value := generation_config.get(name), int | float)
+        and _RANGES[name][0] <= value <= _RANGES[name][1]
+    }
+    if generation_config.get("do_sample") is False:
+        values["temperature"] = 0.0
+    return Parameters(**values)  # type: ignore[arg-type]
+
+
+def merged(*layers: Parameters) -> Parameters:
+    """Each parameter from the first layer that sets it."""
+    values: dict[str, Any] = {}
+    for layer in reversed(layers):
+        values |= {name: value for name, value in vars(layer).items() if value is not None}
+    return Parameters(**values)
+
+
+def room(info: ModelInfo) -> int:
+    """The most tokens that one sequence can hold."""
+    return min(info.max_model_len, info.num_blocks * BLOCK_SIZE)
+
+
+def sampling_for(parameters: Parameters, asked: Parameters, prompt_tokens: int, info: ModelInfo) -> Sampling:
+    """A `max_tokens` that the request `asked` for must fit; a default one gives way to the prompt and `min_tokens`."""
+    least = parameters.min_tokens or 0
+    if asked.max_tokens is not None and (asked.min_tokens or 0) > asked.max_tokens:
+        raise InvalidRequest(f"must be at most the token limit, {asked.max_tokens}, got {least}", field="min_tokens")
+    needed = max(1, asked.min_tokens or 0) if asked.max_tokens is None else asked.max_tokens
+    left = room(info) - prompt_tokens
+    if needed > left:
+        holder = "the model's context" if room(info) == info.max_model_len else "the KV cache (--kv_cache_size)"
+        if left < 1:
+            field, message = "prompt", f"has {prompt_tokens} tokens, but {holder} holds {room(info)} with the reply"
+        else:
+            field = "min_tokens" if asked.max_tokens is None else "max_tokens"
+            message = f"must be at most {left}, got {needed}: the prompt has {prompt_tokens} tokens"
+            message += f" and {holder} holds {room(info)}"
+        raise InvalidRequest(message, field=field, code="context_length_exceeded")
+    most = left if parameters.max_tokens is None else min(left, max(needed, parameters.max_tokens))
+    values = {name: value for name, value in vars(parameters).items() if value is not None}
+    sampling = Sampling(**{name: values[name] for name in values.keys() - {"stop", "truncate"}} | {"max_tokens": most})
+    return replace(sampling, top_k=max(0, sampling.top_k), stop_token_ids=frozenset(sampling.stop_token_ids))
