@@ -1,0 +1,176 @@
+"""Find a model's files: in a folder, on the hub, or in KServe's storage. This imports no torch."""
+
+import atexit
+import codecs
+import json
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from kserve_llm.config import EngineConfig
+from kserve_llm.errors import StartupError
+
+_SAFE, _PICKLED = "model.safetensors", "pytorch_model.bin"
+_INDEX = ".index.json"
+_SMALL_FILE = re.compile(r"[^/]+\.(json|txt|model|tiktoken|jinja)|additional_chat_templates/[^/]+\.jinja")
+_VOCABULARIES = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken")
+
+
+def fetch_model(config: EngineConfig) -> Path:
+    """The folder that holds the model, downloaded first if need be."""
+    source = config.source
+    folder = Path(source).expanduser()
+    try:
+        if "://" in source:
+            folder = _from_storage(source)
+        elif config.model_id and not folder.exists() and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
+            folder = _from_cache(config) or _from_hub(config)
+        if not folder.is_dir():
+            raise StartupError(f"{source} is not a folder: give --model_id a hub name or the model's folder")
+        if not (folder / "config.json").is_file():
+            raise StartupError(f"{source} has no config.json, so it is not a model in transformers' format")
+        return _without_byte_order_marks(folder.absolute())
+    except OSError as error:
+        raise StartupError(f"cannot read {source}: {one_line(error)}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"{path} is not readable JSON: {one_line(error)}") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return content
+
+
+def weight_files(folder: Path, allow_pickle: bool) -> list[Path]:
+    """The checkpoint's shards, every one of which exists."""
+    for name in (_SAFE, _PICKLED):
+        if files := [folder / shard for shard in _shards(folder, name)]:
+            if name == _PICKLED and not allow_pickle:
+                raise _pickle_refused(folder)
+            for file in files:
+                if not file.is_file():
+                    raise StartupError(f"the weights are incomplete: {file} is missing")
+            return files
+    raise StartupError(f"{folder} has no weights: expected {_SAFE} or {_SAFE}{_INDEX}")
+
+
+def one_line(error: BaseException, limit: int = 300) -> str:
+    return " ".join(str(error).split())[:limit] or type(error).__name__
+
+
+def _shards(folder: Path, name: str) -> list[str]:
+    if (folder / name).is_file():
+        return [name]
+    index = folder / (name + _INDEX)
+    if not index.is_file():
+        return []
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict):
+        raise StartupError(f"{index} has no weight_map")
+    return sorted({str(shard) for shard in shards.values()})
+
+
+def _pickle_refused(source: object) -> StartupError:
+    return StartupError(f"{source} has only pickled weights, which can run code: pass --allow_pickle if you trust it")
+
+
+def _from_cache(config: EngineConfig) -> Path | None:
+    """A complete earlier download. The hub is not asked, so that a start never waits on the network."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        found = try_to_load_from_cache(config.source, "config.json", revision=config.model_revision)
+        if not isinstance(found, str):
+            return None
+        folder = Path(found).parent
+        if not config.random_weights:
+            weight_files(folder, config.allow_pickle)
+    except (StartupError, ValueError):
+        return None
+    if config.trust_remote_code and "auto_map" in read_json(Path(found)) and not any(folder.glob("*.py")):
+        return None
+    return folder if any(any(folder.glob(pattern)) for pattern in _VOCABULARIES) else None
+
+
+def _from_hub(config: EngineConfig) -> Path:
+    from huggingface_hub import errors, list_repo_files, snapshot_download
+
+    name, revision = config.source, config.model_revision
+
+    def download(files: list[str]) -> Path:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+
+    try:
+        listed = list_repo_files(name, revision=revision)
+        if "config.json" not in listed:
+            raise StartupError(f"{name} has no config.json, so it is not a model in transformers' format")
+        code = [file for file in listed if config.trust_remote_code and re.fullmatch(r"[^/]+\.py", file)]
+        # The small files come first, so that complete weights mean a complete download.
+        folder = download([*filter(_SMALL_FILE.fullmatch, listed), *code])
+        weights = next((file for file in (_SAFE, _PICKLED) if file in listed or file + _INDEX in listed), None)
+        if config.random_weights or weights is None:
+            return folder
+        if weights == _PICKLED and not config.allow_pickle:
+            raise _pickle_refused(name)
+        return download([weights] if weights in listed else _shards(folder, weights))
+    except StartupError:
+        raise
+    except errors.GatedRepoError:
+        raise StartupError(f"{name} is gated: accept its terms on huggingface.co, and set HF_TOKEN") from None
+    except errors.RevisionNotFoundError:
+        raise StartupError(f"{name} has no revision {revision!r}: check --model_revision") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise StartupError(
+            f"{name} is neither a folder nor a model on the hub: check the name, and set HF_TOKEN if it is private"
+        ) from None
+    except Exception as error:  # the hub's HTTP library, and so its errors, differ between versions
+        raise StartupError(f"{name} is not a folder, and downloading it failed: {one_line(error)}") from None
+
+
+def _from_storage(uri: str) -> Path:
+    if uri.startswith("file://"):
+        return Path(uri.removeprefix("file://"))
+    scheme = uri.partition("://")[0]  # the rest may hold a signature, so no message repeats it
+    try:
+        from kserve_storage import Storage
+    except ImportError:
+        raise StartupError(f"{scheme}:// models need the storage extra: pip install 'kserve-llm[storage]'") from None
+    try:
+        return Path(Storage.download(uri, str(_scratch_folder())))
+    except Exception as error:  # each cloud's library has errors of its own
+        reason = one_line(error).replace(uri, "the address")
+        raise StartupError(f"downloading the {scheme}:// model failed: {reason}") from None
+
+
+def _without_byte_order_marks(folder: Path) -> Path:
+    """transformers cannot read a file that starts with one, so such a folder is served through a clean mirror."""
+
+    def is_marked(file: Path) -> bool:
+        if not (_SMALL_FILE.fullmatch(file.name) and file.is_file()):
+            return False
+        with file.open("rb") as stream:
+            return stream.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+
+    marked = set(filter(is_marked, folder.iterdir()))
+    if not marked:
+        return folder
+    mirror = _scratch_folder()
+    for file in folder.iterdir():
+        if file in marked:
+            content = file.read_bytes()
+            text = content.decode("utf-8-sig" if content.startswith(codecs.BOM_UTF8) else "utf-16", "replace")
+            (mirror / file.name).write_bytes(text.encode())
+        else:
+            (mirror / file.name).symlink_to(file)
+    return mirror
+
+
+def _scratch_folder() -> Path:
+    folder = tempfile.mkdtemp(prefix="kserve-llm-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)

@@ -1,0 +1,69 @@
+"""The cores and memory that this process may use, by cgroup v1 or v2. This imports no torch."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_ROOT = Path("/")
+
+
+def cpu_count(root: Path = _ROOT) -> int:
+    """A fractional quota is rounded down: a throttled thread would hold up all the others."""
+    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for group in _cgroups(root, "cpu"):
+        words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if len(words) == 2 and words[0].isdigit():
+            counts.append(int(words[0]) // int(words[1]))
+    return max(1, min(counts))
+
+
+def free_memory(root: Path = _ROOT) -> int:
+    """Bytes that can still be used. Cached files count as free, since the kernel gives them up."""
+    available = _table(root / "proc/meminfo").get("MemAvailable")
+    amounts = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if available is None else available * 1024]
+    for group in _cgroups(root, "memory"):
+        for limit_file, usage_file, prefix in (
+            ("memory.max", "memory.current", ""),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+        ):
+            if (limit := _number(group / limit_file)) is not None:
+                stat = _table(group / "memory.stat")
+                cached = stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)
+                amounts.append(limit - max(0, (_number(group / usage_file) or 0) - cached))
+    return max(0, min(amounts))
+
+
+def format_size(size: float) -> str:
+    scale, unit = (2**30, "GiB") if size >= 2**30 else (2**20, "MiB") if size >= 2**20 else (2**10, "KiB")
+    return f"{size / scale:.1f} {unit}"
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's group and those above it, any of which may set the limit. A container sees only the top."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
+            yield from (mount / level for level in (group, *group.parents))
+
+
+def _text(file: Path) -> str:
+    try:
+        return file.read_text()
+    except OSError:
+        return ""
+
+
+def _words(file: Path) -> list[str]:
+    return _text(file).split()
+
+
+def _number(file: Path) -> int | None:
+    text = _text(file).strip()
+    return int(text) if text.isdigit() else None
+
+
+def _table(file: Path) -> dict[str, int]:
+    rows = (line.split() for line in _text(file).splitlines())
+    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}

@@ -1,0 +1,224 @@
+"""From settings to a runner. Whatever can be refused is refused before the weights are read."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from kserve_llm.config import EngineConfig
+from kserve_llm.errors import StartupError
+from kserve_llm.kernels.select import select_kernels
+from kserve_llm.runtime import model_config, sizing
+from kserve_llm.runtime.architecture import Architecture, NotFused, read_architecture
+from kserve_llm.runtime.base import Runner
+from kserve_llm.runtime.checkpoint import Checkpoint, RandomWeights
+from kserve_llm.runtime.decoder import Decoder
+from kserve_llm.runtime.files import fetch_model, one_line, weight_files
+from kserve_llm.runtime.hardware import cpu_count, format_size
+from kserve_llm.runtime.network import Network
+from kserve_llm.runtime.ranks import Rank
+from kserve_llm.runtime.runner import LocalRunner
+from kserve_llm.runtime.stepper import Stepper, probe_batch
+from kserve_llm.types import BLOCK_SIZE, ModelInfo
+
+if TYPE_CHECKING:
+    from kserve_llm.runtime.lora import Adapters
+
+logger = logging.getLogger(__name__)
+
+_SAMPLER_COPIES = 8  # of a step's logits: the sampler sorts, masks and normalizes them
+
+
+def load_runner(config: EngineConfig, progress: Callable[[str], None] = logger.info) -> Runner:
+    loader = Loader(config, Rank(0, config.tensor_parallel_size), progress)
+    if config.tensor_parallel_size > 1:
+        from kserve_llm.runtime.parallel import ParallelRunner
+
+        return ParallelRunner(loader)
+    return loader.make_runner(loader.read_network())
+
+
+class Loader:
+    """One rank's start. Making it checks the settings; only `make_runner` needs the other ranks."""
+
+    def __init__(self, config: EngineConfig, rank: Rank, progress: Callable[[str], None]) -> None:
+        self.config, self.rank, self._progress = config, rank, progress
+        self.device = _choose_device(config, rank)
+        self._threads = max(1, (config.threads or cpu_count()) // rank.count)
+        torch.set_num_threads(self._threads)
+        self.folder = fetch_model(config)
+        self._hf_config = model_config.read_config(self.folder, config)
+        self._generation_config = model_config.read_generation_config(self.folder)
+        self._eos_token_ids = model_config.eos_token_ids(self._hf_config, self._generation_config)
+        self._architecture = self._choose_path()
+        self._limits = sizing.choose_limits(config, self._hf_config, self.device)
+        self._checkpoint = None
+        if not config.random_weights:
+            self._checkpoint = Checkpoint(weight_files(self.folder, config.allow_pickle))
+        self._dtype = _choose_dtype(config, self._hf_config, self._checkpoint, self.device)
+        if rank.index == 0:  # before any rank has taken its share
+            spare = sizing.spare_memory(config, self.device, rank)
+            sizing.check_weights_fit(self._weight_bytes(), spare, config, self.device)
+        self._kernels = select_kernels(config, self.device, self._dtype)
+
+    def read_network(self) -> Network:
+        name = model_config.architecture_name(self._hf_config)
+        self._progress(f"Loading {name}, about {format_size(self._weight_bytes())}, on {self.device}")
+        checkpoint, self._checkpoint = self._checkpoint, None  # pickled weights stay mapped while it lives
+        with _memory_errors(self.device):
+            if self._architecture is None:
+                from kserve_llm.runtime.general import load_general
+
+                del checkpoint
+                return load_general(self.folder, self._hf_config, self.config, self._kernels)
+            weights = checkpoint or RandomWeights(self.device, self._dtype)
+            int8 = self.config.quantize == "int8"
+            return Decoder(self._architecture, weights, self._kernels, self.rank, int8, self._progress)
+
+    @torch.no_grad()
+    def make_runner(self, network: Network) -> LocalRunner:
+        config, kernels, limits, rank = self.config, self._kernels, self._limits, self.rank
+        with _memory_errors(self.device):
+            adapters = None
+            if config.serves_adapters:
+                from kserve_llm.runtime.lora import Adapters
+
+                adapters = Adapters(network, kernels, config, self.folder)
+            spare = rank.least(self._spare_after_a_step(network, adapters), self.device)
+            memory = sizing.divide_memory(config, limits, spare, network.cache_bytes_per_token, self.device)
+            stepper = self._stepper(network, adapters, memory.blocks, memory.max_model_len)
+            stepper.start_capturing(rank)
+        switch = network.rope_switch
+        info = ModelInfo(
+            folder=str(self.folder),
+            architecture=model_config.architecture_name(self._hf_config),
+            device=str(self.device),
+            dtype=str(self._dtype).removeprefix("torch."),
+            kernels=kernels.name,
+            path=network.path,
+            # An all-reduce adds in an order that depends on the size of the batch.
+            batch_invariant=kernels.batch_invariant and network.path == "fused" and rank.count <= 2,
+            threads=self._threads * rank.count,
+            vocab_size=network.vocab_size,
+            eos_token_ids=frozenset(token for token in self._eos_token_ids if 0 <= token < network.vocab_size),
+            generation_config=self._generation_config,
+            weight_bytes=network.weight_bytes * rank.count,
+            cache_bytes=memory.blocks * BLOCK_SIZE * network.cache_bytes_per_token * rank.count,
+            num_blocks=memory.blocks,
+            max_model_len=memory.max_model_len,
+            max_num_seqs=limits.max_num_seqs,
+            max_num_batched_tokens=limits.max_num_batched_tokens,
+            adapter_memory=memory.adapter_memory,
+            rope_switch=switch if switch and switch < memory.max_model_len else None,
+        )
+        return LocalRunner(info, network, stepper, adapters)
+
+    def _choose_path(self) -> Architecture | None:
+        """None stands for the general path."""
+        config, hf_config = self.config, self._hf_config
+        try:
+            if config.model_path not in ("auto", "fused"):
+                raise NotFused(f"--model_path is {config.model_path}")
+            if model_config.quantization(hf_config):
+                raise NotFused("the checkpoint is already quantized")
+            if model_config.runs_own_code(hf_config, config):
+                raise NotFused("--trust_remote_code selects the model's own code")
+            architecture = read_architecture(hf_config)
+        except NotFused as reason:
+            model_config.check_general(hf_config, config)
+            if config.model_path == "fused" or self.rank.count > 1:
+                flag = "--tensor_parallel_size" if self.rank.count > 1 else "--model_path fused"
+                raise StartupError(f"{flag} needs the fused decoder, which cannot run this model: {reason}") from None
+            logger.info("The model runs through transformers, not the fused decoder: %s", reason)
+            return None
+        self.rank.check(architecture)
+        return architecture
+
+    def _weight_bytes(self) -> int:
+        """An estimate, from before they are read."""
+        if self._architecture:
+            return self._architecture.parameters(self.rank.count) * (
+                1 if self.config.quantize else self._dtype.itemsize
+            )
+        if self._checkpoint is None:
+            return 0
+        if model_config.quantization(self._hf_config):
+            return self._checkpoint.file_bytes
+        return self._checkpoint.parameters * (1 if self.config.quantize else self._dtype.itemsize)
+
+    def _stepper(self, network: Network, adapters: "Adapters | None", blocks: int, max_model_len: int) -> Stepper:
+        return Stepper(
+            network,
+            self._kernels,
+            adapters,
+            blocks=blocks,
+            max_tokens=self._limits.max_num_batched_tokens,
+            max_sequences=self._limits.max_num_seqs,
+            max_model_len=max_model_len,
+        )
+
+    def _spare_after_a_step(self, network: Network, adapters: "Adapters | None") -> int:
+        """On a GPU, run the largest step on a cache of one block, and leave room for its peak."""
+        device, limits = self.device, self._limits
+        self.rank.least(0, device)  # every rank's weights are in memory now
+        if device.type != "cuda":
+            return sizing.spare_memory(self.config, device, self.rank)
+        self._progress("Measuring the memory that a step needs")
+        stepper = self._stepper(network, adapters, 1, limits.max_model_len)
+        length = min(limits.max_num_batched_tokens, limits.max_model_len)
+        batch = probe_batch([length] * min(limits.max_num_batched_tokens // length, limits.max_num_seqs), 1)
+        torch.cuda.reset_peak_memory_stats(device)
+        stepper.forward(batch)
+        for sequence_id in batch.sequence_ids:
+            network.release(sequence_id)
+        peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+        logits = _SAMPLER_COPIES * limits.max_num_seqs * network.vocab_size * 4
+        return sizing.spare_memory(self.config, device, self.rank) - peak - logits
+
+
+def _choose_device(config: EngineConfig, rank: Rank) -> torch.device:
+    match = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", config.device)
+    if not match:
+        raise StartupError(f"--device must be auto, cpu, cuda or cuda:N, got {config.device!r}")
+    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        reason = "no GPU is visible" if torch.version.cuda else "this build of torch has no CUDA"
+        raise StartupError(f"--device is {config.device}, but {reason}")
+    first, visible = int(match[1] or 0), torch.cuda.device_count()
+    if first + rank.count > visible:
+        raise StartupError(
+            f"--device {config.device} with --tensor_parallel_size {rank.count} needs {first + rank.count} GPUs, "
+            f"but {visible} can be seen"
+        )
+    device = torch.device("cuda", first + rank.index)
+    torch.cuda.set_device(device)
+    return device
+
+
+def _choose_dtype(
+    config: EngineConfig, hf_config: Any, checkpoint: Checkpoint | None, device: torch.device
+) -> torch.dtype:
+    dtype: torch.dtype
+    if config.dtype != "auto":
+        dtype = getattr(torch, config.dtype)
+        return dtype
+    stored = checkpoint.dtype if checkpoint and not model_config.quantization(hf_config) else None
+    dtype = stored or hf_config.dtype
+    if device.type == "cpu":
+        return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
+    has_bfloat16 = torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.bfloat16 if has_bfloat16 and dtype != torch.float16 else torch.float16
+
+
+@contextlib.contextmanager
+def _memory_errors(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
+        raise StartupError(f"{device} ran out of memory while loading: {one_line(error, 160)}") from None

@@ -1,0 +1,55 @@
+"""A loaded model on one device."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from kserve_llm.errors import InvalidRequest
+from kserve_llm.runtime.base import Batch
+from kserve_llm.runtime.network import Network
+from kserve_llm.runtime.stepper import Stepper
+from kserve_llm.types import AdapterSpec, ModelInfo
+
+if TYPE_CHECKING:
+    from kserve_llm.runtime.lora import Adapters
+
+
+class LocalRunner:
+    def __init__(self, info: ModelInfo, network: Network, stepper: Stepper, adapters: "Adapters | None") -> None:
+        self.info = info
+        self._network, self._stepper, self._adapters = network, stepper, adapters
+
+    @torch.no_grad()
+    def forward(self, batch: Batch) -> Tensor:
+        return self._stepper.forward(batch)
+
+    @torch.no_grad()
+    def logits(self, states: Tensor, adapters: list[str | None]) -> Tensor:
+        logits = torch.empty(len(states), self._network.vocab_size, dtype=torch.float32, device=states.device)
+        if len(states):
+            self._network.head(states, logits)
+            if self._adapters:
+                self._adapters.adjust_logits(states, adapters, logits)
+            self._network.finish_logits(logits)
+        return logits
+
+    def release(self, sequence_id: int) -> None:
+        self._network.release(sequence_id)
+
+    def prepare_adapter(self, spec: AdapterSpec) -> tuple[Any, int]:
+        return self._served_adapters().prepare(spec)
+
+    def install_adapter(self, key: str, prepared: Any) -> None:
+        self._served_adapters().install(key, prepared)
+
+    def drop_adapter(self, key: str) -> None:
+        self._served_adapters().drop(key)
+
+    def close(self) -> None:
+        """Nothing is held but memory, which goes with the runner."""
+
+    def _served_adapters(self) -> "Adapters":
+        if self._adapters is None:
+            raise InvalidRequest("this server was started without adapters")
+        return self._adapters

@@ -1,0 +1,101 @@
+"""How long, how many, and how much cache: the defaults that follow from the model and the hardware."""
+
+import logging
+from typing import Any, NamedTuple
+
+import torch
+
+from kserve_llm.config import EngineConfig
+from kserve_llm.errors import StartupError
+from kserve_llm.runtime.hardware import format_size, free_memory
+from kserve_llm.runtime.ranks import Rank
+from kserve_llm.types import BLOCK_SIZE
+
+logger = logging.getLogger(__name__)
+
+_CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_target_positions")
+_UNSTATED_CONTEXT = 2048
+_HEADROOM = 256 * 2**20  # for what is not counted: a step's temporaries, graphs, the allocator's slack
+_CPU_CACHE_SHARE = 0.5  # the rest is for the server's process, and for neighbours on the machine
+_ADAPTER_SHARE = 0.2
+
+
+class Limits(NamedTuple):
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+
+class Memory(NamedTuple):
+    blocks: int
+    max_model_len: int
+    adapter_memory: int
+
+
+def choose_limits(config: EngineConfig, hf_config: Any, device: torch.device) -> Limits:
+    context = _context_length(hf_config.get_text_config())
+    if config.max_model_len and context and config.max_model_len > context:
+        raise StartupError(f"--max_model_len must be at most the model's {context} tokens, got {config.max_model_len}")
+    sequences, tokens = (256, 8192) if device.type == "cuda" else (64, 512)
+    sequences = config.max_num_seqs or min(sequences, config.max_num_batched_tokens or sequences)
+    tokens = config.max_num_batched_tokens or max(tokens, sequences)
+    return Limits(config.max_model_len or context or _UNSTATED_CONTEXT, sequences, tokens)
+
+
+def spare_memory(config: EngineConfig, device: torch.device, rank: Rank) -> int:
+    """What this rank may still take. On a GPU, what other processes use counts against the share."""
+    if device.type != "cuda":
+        return free_memory() // rank.count
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    return int(free - total * (1 - config.gpu_memory_utilization))
+
+
+def check_weights_fit(size: int, spare: int, config: EngineConfig, device: torch.device) -> None:
+    if size + _HEADROOM > spare:
+        ways = ["raise the memory limit" if device.type == "cpu" else "raise --gpu_memory_utilization"]
+        ways += ["raise --tensor_parallel_size"] if device.type == "cuda" else []
+        ways += [] if config.quantize else ["pass --quantize int8"]
+        raise StartupError(
+            f"the model needs {format_size(size + _HEADROOM)}, but {format_size(max(0, spare))} of memory is free "
+            f"on {device}: {', '.join(ways)}, or take a smaller model"
+        )
+
+
+def divide_memory(config: EngineConfig, limits: Limits, spare: int, token_bytes: int, device: torch.device) -> Memory:
+    """Share what the weights left between adapters and the KV cache."""
+    adapter_memory = 0
+    if config.serves_adapters:
+        adapter_memory = config.adapter_memory or int(max(0, spare) * _ADAPTER_SHARE)
+    left = max(0, spare - adapter_memory)
+    block_bytes = BLOCK_SIZE * max(1, token_bytes)
+    free = f"{format_size(left)} is free on {device} beside the weights{' and adapters' if adapter_memory else ''}"
+    if config.kv_cache_size:
+        if config.kv_cache_size > left:
+            raise StartupError(f"--kv_cache_size is {format_size(config.kv_cache_size)}, but only {free}")
+        blocks = config.kv_cache_size // block_bytes
+        if not blocks:
+            raise StartupError(f"--kv_cache_size must be at least {block_bytes} bytes, for {BLOCK_SIZE} tokens")
+    else:
+        size = left - _HEADROOM if device.type == "cuda" else int(left * _CPU_CACHE_SHARE)
+        blocks = min(size // block_bytes, limits.max_num_seqs * -(-limits.max_model_len // BLOCK_SIZE))
+        if blocks < 1:
+            raise StartupError(f"no memory is left for the KV cache: only {free}")
+
+    capacity, length = blocks * BLOCK_SIZE, limits.max_model_len
+    if capacity < length and config.max_model_len:
+        logger.warning("The KV cache holds %d tokens, less than --max_model_len: longer requests are refused", capacity)
+    elif capacity < length:
+        logger.warning("The context is %d tokens, not the model's %d: the KV cache holds no more", capacity, length)
+        length = capacity
+    return Memory(blocks, length, adapter_memory)
+
+
+def _context_length(config: Any) -> int | None:
+    lengths = (getattr(config, name, None) for name in _CONTEXT_NAMES)
+    length = next((length for length in lengths if isinstance(length, int) and length > 0), None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if length and rope.get("rope_type") == "yarn" and rope.get("factor"):
+        # YaRN is often switched on by hand, with the stated length left as it was.
+        return max(length, int(rope["factor"] * rope["original_max_position_embeddings"]))
+    return length

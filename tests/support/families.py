@@ -1,0 +1,61 @@
+"""A tiny model of each fused family, with everything switched on that the family has."""
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.tiny import save_tiny_model
+
+WINDOW = 20
+_MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 24, **_MIXED}
+
+
+def _rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **parameters}}
+
+
+def _long_rope(pairs, **parameters):
+    short, long = ([1 + step * index for index in range(pairs)] for step in (0.1, 1.5))
+    rope = _rope("longrope", short_factor=short, long_factor=long, **parameters)
+    return rope | {"original_max_position_embeddings": 40}
+
+
+FAMILIES = {
+    "llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama3": (
+        "llama",
+        _rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32)
+        | {"tie_word_embeddings": True},
+    ),
+    "llama-dynamic": ("llama", _rope("dynamic", factor=4.0) | {"max_position_embeddings": 80}),
+    "mistral": ("mistral", {"sliding_window": WINDOW, "head_dim": 32}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}),
+    "qwen3-yarn": (
+        "qwen3",
+        _rope("yarn", factor=4.0, original_max_position_embeddings=32)
+        | {"head_dim": 32, "max_position_embeddings": 32},
+    ),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": WINDOW}),
+    "phi3-longrope": ("phi3", _long_rope(8) | {"sliding_window": WINDOW}),
+    "phi3-partial": ("phi3", _long_rope(6, partial_rotary_factor=0.75)),
+    "gemma": ("gemma", {"head_dim": 32, "num_key_value_heads": 1}),
+    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", _GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+}
+
+
+def disturb(folder):
+    """Fresh biases are zero and fresh norms are one, which would hide a mistake in either."""
+    file = f"{folder}/model.safetensors"
+    generator = torch.Generator().manual_seed(1)
+    tensors = {
+        name: (tensor + 0.3 * torch.randn(tensor.shape, generator=generator) * (tensor.ndim == 1)).to(tensor.dtype)
+        for name, tensor in load_file(file).items()
+    }
+    save_file(tensors, file, {"format": "pt"})
+    return str(folder)
+
+
+def save_family(folder, name, **settings):
+    model_type, own = FAMILIES[name]
+    return disturb(save_tiny_model(folder, model_type, **own | settings))
