@@ -1,0 +1,1 @@
+"""The routes of Text Generation Inference, with the fields that LoRAX adds."""

@@ -1,0 +1,165 @@
+"""TGI's routes, and Predibase's paths to them."""
+
+import importlib.metadata
+import os
+from functools import partial
+from typing import Any
+
+from starlette.responses import Response
+
+from kserve_llm.api.routing import Call, Dialect, Route, error_response, json_response
+from kserve_llm.api.sse import EventStream
+from kserve_llm.api.tgi import replies
+from kserve_llm.api.tgi.schemas import (
+    ErrorResponse,
+    GenerateParameters,
+    GenerateRequest,
+    GenerateResponse,
+    Info,
+    StreamResponse,
+    TokenizeRequest,
+)
+from kserve_llm.errors import InvalidRequest, RequestError
+from kserve_llm.service.catalog import Target
+from kserve_llm.service.request import Parameters, Request
+from kserve_llm.service.validate import room
+
+TGI = Dialect("tgi", ErrorResponse, lambda error: (error.status, {"error": str(error), "error_type": error.error_type}))
+_PREDIBASE = "/{tenant}/deployments/v2/llms/{name:path}"
+_SPELLINGS = {"prompt": "inputs", "max_tokens": "max_new_tokens", "n": "best_of"}
+
+
+def _samples(options: GenerateParameters) -> bool:
+    """TGI's rule: a parameter that reshapes the distribution switches sampling on."""
+    reshaped = any(value not in (None, 1) for value in (options.temperature, options.top_p, options.typical_p))
+    return options.temperature != 0 and bool(options.do_sample or reshaped or (options.top_k or 0) > 0)
+
+
+def _request(body: GenerateRequest, target: Target) -> Request:
+    options = body.parameters
+    samples = _samples(options)
+    if options.best_of > 1 and not samples:
+        raise InvalidRequest("above 1 needs sampling: set `do_sample`, and no `temperature` of 0", field="best_of")
+    asked_greedy = not samples and (options.do_sample is False or options.temperature is not None)
+    top = max(("top_n_tokens", "return_k_alternatives"), key=lambda name: getattr(options, name) or 0)
+    return Request(
+        prompts=[body.inputs],
+        parameters=Parameters(
+            max_tokens=options.max_new_tokens,
+            temperature=0.0 if asked_greedy else options.temperature,
+            top_k=options.top_k,
+            top_p=options.top_p,
+            typical_p=options.typical_p,
+            seed=options.seed,
+            stop=options.stop or None,  # clients send [] for none, which must not hide the operator's
+            ignore_eos=options.ignore_eos_token,
+            repetition_penalty=options.repetition_penalty,
+            presence_penalty=options.presence_penalty,
+            frequency_penalty=options.frequency_penalty,
+            truncate=options.truncate,
+            top_logprobs=getattr(options, top),
+            prompt_logprobs=0 if options.decoder_input_details else None,
+        ),
+        defaults=Parameters(temperature=float(samples), top_k=0, top_p=1, min_p=0, typical_p=1, repetition_penalty=1),
+        n=options.best_of,
+        adapters=options.adapters(target),
+        constraint=options.constraint(),
+        processors=options.processors(),
+        cache_salt=options.cache_salt,
+        add_special_tokens=body.add_special_tokens,
+        keep_stop_text=True,
+        spellings=_SPELLINGS | {"top_logprobs": top},
+    )
+
+
+async def _generate(call: Call, *, stream: bool = False, as_list: bool = False) -> Response | EventStream:
+    body = await call.body(GenerateRequest)
+    stream |= body.stream
+    if stream and body.parameters.best_of > 1:
+        raise InvalidRequest("must be 1 in a stream", field="best_of")
+    if stream and body.parameters.decoder_input_details:
+        raise InvalidRequest("must be false in a stream", field="decoder_input_details")
+    if "name" in call.path and body.model not in (None, call.path["name"]):
+        raise InvalidRequest("must be the model that the path names, or be left out", field="model")
+    target = await call.catalog.find(call.path.get("name", body.model))
+    generation = await call.generate(target.service, _request(body, target))
+    if stream:
+        return EventStream(replies.events(generation, body), {"x-prompt-tokens": str(generation.prompt_tokens)})
+    answer = await replies.whole(generation, body)
+    return json_response([answer] if as_list else answer, headers=replies.headers(generation, body))
+
+
+async def tokenize(call: Call) -> Any:
+    """POST /tokenize for a body with `inputs`. The route is shared, so errors are put in TGI's shape here."""
+    try:
+        body = await call.body(TokenizeRequest)
+        target = await call.catalog.find(body.model)
+        spans = await target.service.token_spans(body.inputs, body.add_special_tokens)
+    except RequestError as error:
+        call.error, error.field = error, _SPELLINGS.get(error.field or "", error.field)
+        return error_response(TGI, error)
+    return [
+        {"id": token, "text": body.inputs[start:stop], "start": start, "stop": stop} for token, start, stop in spans
+    ]
+
+
+async def _info(call: Call) -> Info:
+    service = call.catalog.default
+    service.require_ready()
+    config, info = service.config, service.info
+    capacity = info.max_num_seqs + config.max_queue
+    from_hub = config.model_id and "://" not in config.model_id and not os.path.exists(config.model_id)
+    return Info(
+        model_id=config.source if from_hub else service.name,
+        model_pipeline_tag="text-generation",
+        model_dtype=info.dtype,
+        model_device_type=info.device.partition(":")[0],
+        max_concurrent_requests=capacity,
+        max_best_of=min(config.max_choices, capacity),
+        max_stop_sequences=config.max_stop_sequences,
+        max_input_tokens=room(info) - 1,
+        max_total_tokens=room(info),
+        max_client_batch_size=min(config.max_choices, capacity),
+        validation_workers=2,
+        router="kserve-llm",
+        version=importlib.metadata.version("kserve-llm"),
+    )
+
+
+async def _health(call: Call) -> Response:
+    for service in call.catalog.services:
+        service.require_ready()
+    return Response()
+
+
+_route = partial(Route, dialect=TGI)
+ROUTES: list[Route] = [
+    _route(
+        method="POST",
+        paths=["/"],
+        handler=partial(_generate, as_list=True),
+        summary="Generate a reply, as a list of one, or stream it",
+        request=GenerateRequest,
+        response=list[GenerateResponse],
+        event=StreamResponse,
+    ),
+    _route(
+        method="POST",
+        paths=["/generate", f"{_PREDIBASE}/generate"],
+        handler=_generate,
+        summary="Generate a reply",
+        request=GenerateRequest,
+        response=GenerateResponse,
+        event=StreamResponse,
+    ),
+    _route(
+        method="POST",
+        paths=["/generate_stream", f"{_PREDIBASE}/generate_stream"],
+        handler=partial(_generate, stream=True),
+        summary="Stream a reply",
+        request=GenerateRequest,
+        event=StreamResponse,
+    ),
+    _route(method="GET", paths=["/info"], handler=_info, summary="The model and its limits", response=Info),
+    _route(method="GET", paths=["/health", "/ping"], handler=_health, summary="200 when ready, and otherwise 503"),
+]
