@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import threading
+import time
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,60 +19,83 @@ from kserve_llm.types import GrammarSpec
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+T = TypeVar("T")
 STACK_BYTES = 32 * 2**20  # llguidance recurses over a grammar, and an overflow ends the process
 _CACHED_GRAMMARS = 128
 _CACHED_CHARACTERS = 8 * 2**20
 _COMPILE_THREADS = 16
+_QUICK_COMPILE = 0.1  # CPU seconds that a step may be held up for
+
+
+class _Compiled:
+    """A grammar's first matcher. Its copies share one lexer, which grows with use and fails for all at its limit."""
+
+    def __init__(self, vocabulary: LLTokenizer, source: str) -> None:
+        self.vocabulary, self.source = vocabulary, source
+        began = time.thread_time()
+        self.matcher = new_matcher(vocabulary, source)
+        self.quick = time.thread_time() - began < _QUICK_COMPILE
+        self.spoiled = False
 
 
 class Guide:
     """One sequence's place in its grammar."""
 
-    def __init__(self, matcher: LLMatcher, width: int, vocab_size: int, eos_token_ids: Collection[int]) -> None:
-        self._matcher = matcher
-        self._words = -(-width // 32)
-        self._vocab_size = vocab_size
-        self._eos = eos_token_ids
+    def __init__(self, compiled: _Compiled, vocab_size: int) -> None:
+        self._shared: _Compiled | None = compiled
+        self._matcher = compiled.matcher.deep_copy()
+        self._tokens: list[int] = []
+        self._eos = compiled.vocabulary.eos_tokens
+        self._words = -(-compiled.vocabulary.vocab_size // 32)  # a tokenizer may have more ids than its model
+        self._model_words = -(-vocab_size // 32)
 
     def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self._check()
+        self._checked(lambda: self._matcher.consume_token(token))
+        self._tokens.append(token)
 
     def masks(self, draft: list[int]) -> NDArray[np.int32]:
         """Bitmasks for the next token, then for the one after each leading draft token that the grammar allows."""
+        return self._checked(lambda: self._masks(draft))
+
+    def forced(self) -> list[int]:
+        return self._checked(lambda: self._matcher.compute_ff_tokens())
+
+    def _masks(self, draft: list[int]) -> NDArray[np.int32]:
         masks = np.empty((len(draft) + 1, self._words), np.uint32)
         self._fill(masks[0])
         taken = 0
         for token in draft:
             if token in self._eos or not _allows(masks[taken], token):
                 break
-            self.accept(token)
+            self._matcher.consume_token(token)
             taken += 1
             self._fill(masks[taken])
         if taken:
             self._matcher.rollback(taken)
-            self._check()
-        return masks[: taken + 1, : -(-self._vocab_size // 32)].view(np.int32)
-
-    def forced(self) -> list[int]:
-        tokens = self._matcher.compute_ff_tokens()
-        self._check()
-        return tokens
+        return masks[: taken + 1, : self._model_words].view(np.int32)
 
     def _fill(self, mask: NDArray[np.uint32]) -> None:
         self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
-        self._check()
         # A grammar can name an EOS token in its middle, and an EOS token can be ordinary text.
         if any(_allows(mask, token) for token in self._eos) and not self._matcher.is_accepting():
             for token in self._eos:
                 mask[token // 32] &= ~np.uint32(1 << token % 32)
-            if not mask.any():
-                raise GenerationFailed("the constraint allows no token here")
+            if not mask.any() and not self._matcher.is_error():
+                raise GenerationFailed("the constraint failed: it allows no token here")
 
-    def _check(self) -> None:
-        # A matcher never raises. In its error state it allows only EOS, which would look like a clean end.
-        if self._matcher.is_error():
-            raise GenerationFailed(f"the constraint failed: {self._matcher.get_error().splitlines()[0][:200]}")
+    def _checked(self, step: Callable[[], T]) -> T:
+        """A matcher never raises. In its error state it allows only EOS, which would look like a clean end."""
+        result = step()
+        if not self._matcher.is_error():
+            return result
+        error, shared = self._matcher.get_error(), self._shared
+        if shared and "lexer error" in error:  # perhaps through other sequences' use, so try again with our own
+            shared.spoiled, self._shared = True, None
+            if shared.quick:
+                self._matcher = new_matcher(shared.vocabulary, shared.source)
+                self._matcher.consume_tokens(self._tokens)
+                return self._checked(step)
+        raise GenerationFailed(f"the constraint failed: {error.splitlines()[0][:200]}")
 
 
 class Grammars:
@@ -79,23 +103,26 @@ class Grammars:
 
     def __init__(self, folder: str, vocab_size: int, eos_token_ids: Collection[int], trust_remote_code: bool) -> None:
         self._folder, self._trust_remote_code = folder, trust_remote_code
-        self._vocab_size, self._eos = vocab_size, frozenset(eos_token_ids)
+        self._vocab_size, self._eos = vocab_size, eos_token_ids
         self._vocabulary: LLTokenizer | None = None
         self._loading = threading.Lock()
-        self._cache: OrderedDict[str, Future[LLMatcher]] = OrderedDict()
+        self._cache: OrderedDict[str, Future[_Compiled]] = OrderedDict()
         self._pool = ThreadPoolExecutor(_COMPILE_THREADS, "grammar")
         threading.stack_size(STACK_BYTES)  # for every later thread: masks are computed on the caller's
 
     def compile(self, spec: GrammarSpec) -> Future[Guide]:
-        compiled = self._cache.pop(spec.source, None) or self._pool.submit(self._matcher, spec.source)
+        compiled = self._cache.pop(spec.source, None)
+        if compiled is None or (compiled.done() and (compiled.exception() or compiled.result().spoiled)):
+            compiled = self._pool.submit(lambda: _Compiled(self.vocabulary(), spec.source))
         self._cache[spec.source] = compiled
         while len(self._cache) > _CACHED_GRAMMARS or sum(map(len, self._cache)) > _CACHED_CHARACTERS:
             self._cache.popitem(last=False)
         guide: Future[Guide] = Future()
-        compiled.add_done_callback(lambda _: self._pool.submit(self._deliver, compiled, guide))
+        compiled.add_done_callback(lambda done: self._deliver(done, guide))
         return guide
 
     def vocabulary(self) -> LLTokenizer:
+        """Loaded on first use. That holds the GIL, for a time in proportion to the vocabulary's size."""
         with self._loading:
             if self._vocabulary is None:
                 from transformers import AutoTokenizer
@@ -104,25 +131,41 @@ class Grammars:
                 self._vocabulary = load_vocabulary(tokenizer.backend_tokenizer.to_str(), self._vocab_size, self._eos)
             return self._vocabulary
 
-    def _matcher(self, source: str) -> LLMatcher:
-        return new_matcher(self.vocabulary(), source)
-
-    def _deliver(self, compiled: Future[LLMatcher], guide: Future[Guide]) -> None:
+    def _deliver(self, compiled: Future[_Compiled], guide: Future[Guide]) -> None:
         if not guide.set_running_or_notify_cancel():
             return
-        try:
-            matcher = compiled.result().deep_copy()
-            guide.set_result(Guide(matcher, self.vocabulary().vocab_size, self._vocab_size, self._eos))
-        except BaseException as error:
+        if error := compiled.exception():
             guide.set_exception(GenerationFailed(f"the constraint did not compile: {type(error).__name__}"))
+        else:
+            guide.set_result(Guide(compiled.result(), self._vocab_size))
 
 
 def load_vocabulary(tokenizer_json: str, vocab_size: int, eos_token_ids: Collection[int]) -> LLTokenizer:
+    """llguidance tokenizes the text that a grammar forces, so the tokenizer must keep every text as it is."""
     from llguidance import LLTokenizer
 
-    layout = json.loads(tokenizer_json) | {"padding": None, "truncation": None}
+    layout = json.loads(tokenizer_json)
+    normalizer = layout["normalizer"] or {}
+    spaces = [step for step in normalizer.get("normalizers", [normalizer]) if step.get("pattern") == {"String": " "}]
+    layout |= {"padding": None, "truncation": None, "normalizer": spaces[0] if spaces else None}
+    _hide_special_tokens(layout)
     size = max(vocab_size, len(layout["model"]["vocab"]), *(token["id"] + 1 for token in layout["added_tokens"]))
     return LLTokenizer(json.dumps(layout), n_vocab=size, eos_token=sorted(eos_token_ids))
+
+
+def _hide_special_tokens(layout: dict[str, Any]) -> None:
+    """Rename what llguidance takes for special tokens, so that a forced "</s>" or "<table>" is spelled out."""
+    model, names = layout["model"], {}
+    if model["type"] != "BPE":
+        return
+    for token in layout["added_tokens"]:
+        text = token["content"]
+        if token["special"] or (text.startswith("<") and text.endswith(">")):
+            token["content"] = names[text] = f"<\ufdd0{token['id']}>"
+            if text in model["vocab"]:
+                model["vocab"][names[text]] = model["vocab"].pop(text)
+    model["unk_token"] = names.get(model["unk_token"], model["unk_token"])
+    model["merges"] = [[a, b] for a, b in model["merges"] if not (a in names or b in names or a + b in names)]
 
 
 def new_matcher(vocabulary: LLTokenizer, source: str) -> LLMatcher:

@@ -136,7 +136,7 @@ def _own_format(template: str) -> CallFormat | None:
 
 
 def _as_text(messages: Sequence[Message], keep_results: bool) -> list[Message]:
-    """Write calls and results into the content. Results join in one user turn: many templates need turns to alternate."""
+    """Write calls and results into the content. Results join in one user turn, since turns may have to alternate."""
     turns: list[tuple[Message, list[str]]] = []
     after_result = False
     for message in messages:
