@@ -40,7 +40,8 @@ class Choice:
         token = self._detokenizer.token(*scored)
         self.tokens += 1
         text = token.text
-        if finish is FinishReason.EOS_TOKEN or (finish is FinishReason.STOP_SEQUENCE and not request.keep_stop_text) or (token.special and request.skip_special_tokens and not (reader and text in reader.markers)):
+        ends = finish is FinishReason.EOS_TOKEN or (finish is FinishReason.STOP_SEQUENCE and not request.keep_stop_text)
+        if ends or (token.special and request.skip_special_tokens and not (reader and text in reader.markers)):
             text = ""
         if self._stops is not None:
             text = self._stops.feed(text, self.tokens >= self.job.sampling.min_tokens, finish is not None)

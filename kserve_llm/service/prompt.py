@@ -18,7 +18,21 @@ from kserve_llm.types import ModelInfo
 
 # As template variables these would replace the conversation, or the template with a client's own code.
 _RESERVED = frozenset(
-    ["messages", "conversation", "conversations", "tools", "chat_template", "tokenize", "add_generation_prompt", "continue_final_message", "padding", "truncation", "max_length", "tokenizer_kwargs", "self"]
+    [
+        "messages",
+        "conversation",
+        "conversations",
+        "tools",
+        "chat_template",
+        "tokenize",
+        "add_generation_prompt",
+        "continue_final_message",
+        "padding",
+        "truncation",
+        "max_length",
+        "tokenizer_kwargs",
+        "self",
+    ]
 )
 _MOST_CHARACTERS_A_TOKEN = 32  # on average, over a whole prompt
 
