@@ -1,0 +1,131 @@
+"""The kernels of `reference.py`, as calls into one instruction set's library."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from kserve_llm.kernels.base import Activation, AttentionSpec, LayerCache, Layout, Linear, LowRank
+from kserve_llm.kernels.cpu.native import (
+    FLOAT32,
+    INT32,
+    TYPES,
+    Library,
+    Op,
+    address,
+    double,
+    floats_or_null,
+    rows,
+    segment_words,
+)
+from kserve_llm.kernels.cpu.weights import Arena, PackedLinear, PackedLowRank
+from kserve_llm.kernels.reference import Kernels
+from kserve_llm.types import BLOCK_SIZE
+
+_STRIP = 16  # see csrc/cache.h
+
+
+def _page_shapes(blocks: int, kv_heads: int, key_dim: int, value_dim: int) -> tuple[tuple[int, ...], ...]:
+    return (blocks, kv_heads, key_dim, BLOCK_SIZE), (blocks, kv_heads, -(-value_dim // _STRIP), BLOCK_SIZE, _STRIP)
+
+
+def _cache_words(cache: LayerCache) -> tuple[int, ...]:
+    sizes = (cache.keys.shape[0], cache.kv_heads, cache.key_dim, cache.value_dim)
+    key_shape, value_shape = _page_shapes(*sizes)
+    keys = address("the cache's keys", cache.keys, key_shape, TYPES)
+    values = address("the cache's values", cache.values, value_shape, (cache.keys.dtype,))
+    return keys, values, TYPES[cache.keys.dtype], *sizes
+
+
+class CpuKernels(Kernels):
+    batch_invariant = True
+    captures = True
+
+    def __init__(self, name: str, library: Library, dtype: torch.dtype) -> None:
+        super().__init__(torch.device("cpu"), dtype)
+        self.name, self.activation_dtype = name, torch.float32
+        self._library, self._arena = library, Arena()
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None, *, int8: bool = False) -> Linear:
+        weight = weight.to(self.device, self.dtype).contiguous()
+        return PackedLinear(self._library, self._arena, weight, None if bias is None else bias.to(self.dtype), int8)
+
+    def low_rank(self, in_features: int, out_features: int, slots: int, max_rank: int) -> LowRank:
+        return PackedLowRank(self._library, self.dtype, in_features, out_features, slots, max_rank)
+
+    def new_cache(self, blocks: int, kv_heads: int, key_dim: int, value_dim: int) -> LayerCache:
+        shapes = _page_shapes(blocks, kv_heads, key_dim, value_dim)
+        keys, values = (torch.empty(shape, dtype=self.dtype, device=self.device) for shape in shapes)
+        return LayerCache(keys, values, kv_heads, key_dim, value_dim)
+
+    def capture(self, run: Callable[[], None]) -> Callable[[], None]:
+        return self._library.capture(run)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Tensor | None = None) -> None:
+        tokens, *heads, width = shape = x.shape
+        words = (
+            *(tokens, math.prod(heads), width),
+            *rows("x", x, shape, FLOAT32),
+            *rows("out", out, shape, FLOAT32),
+            *((0, 0, 0) if residual is None else rows("residual", residual, shape, FLOAT32)),
+            address("weight", weight, (width,), FLOAT32),
+            double(eps),
+        )
+        self._library.call(Op.RMS_NORM, words, x, weight, out, residual)
+
+    def rope(self, queries: Tensor, keys: Tensor, table: Tensor, rows: Tensor) -> None:
+        self._library.call(Op.ROPE, _rope_words(queries, keys, table, rows), queries, keys, table, rows)
+
+    def gated_activation(self, gate_up: Tensor, kind: Activation, out: Tensor) -> None:
+        tokens, width = out.shape
+        words = (
+            *(tokens, width, ("silu", "gelu_tanh").index(kind)),
+            *rows("gate_up", gate_up, (tokens, 2 * width), FLOAT32),
+            *rows("out", out, (tokens, width), FLOAT32),
+        )
+        self._library.call(Op.GATED_ACTIVATION, words, gate_up, out)
+
+    def write_cache(self, keys: Tensor, values: Tensor, cache: LayerCache, layout: Layout) -> None:
+        tokens = keys.shape[0]
+        words = (
+            *_cache_words(cache),
+            tokens,
+            *rows("keys", keys, (tokens, cache.kv_heads, cache.key_dim)),
+            *rows("values", values, (tokens, cache.kv_heads, cache.value_dim)),
+            address("cache_slots", layout.cache_slots, (tokens,), INT32),
+        )
+        self._library.call(Op.WRITE_CACHE, words, keys, values, cache, layout)
+
+    def attention(self, queries: Tensor, cache: LayerCache, layout: Layout, spec: AttentionSpec, out: Tensor) -> None:
+        tokens, heads, _ = queries.shape
+        if not 0 < cache.kv_heads <= heads or heads % cache.kv_heads:
+            raise ValueError(f"{heads} query heads cannot share {cache.kv_heads} KV heads")
+        if spec.window is not None and spec.window < 0:
+            raise ValueError(f"a window must not be negative, got {spec.window}")
+        tables = layout.block_tables
+        sequences, table_width = tables.shape
+        words = (
+            *_cache_words(cache),
+            *segment_words(layout.segments, sequences, tokens),
+            address("context_lens", layout.context_lens, (sequences,), INT32),
+            address("block_tables", tables, (sequences, table_width), INT32, strided=True),
+            *(tables.stride(0), table_width, heads // cache.kv_heads, spec.window or 0),
+            *(double(spec.scale), double(spec.soft_cap or 0), floats_or_null("sinks", spec.sinks, heads)),
+            *rows("queries", queries, (tokens, heads, cache.key_dim)),
+            *rows("out", out, (tokens, heads, cache.value_dim)),
+        )
+        self._library.call(Op.ATTENTION, words, queries, cache, layout, spec, out)
+
+
+def _rope_words(queries: Tensor, keys: Tensor, table: Tensor, table_rows: Tensor) -> tuple[int, ...]:
+    (tokens, query_heads, width), key_heads, (positions, rotated) = queries.shape, keys.shape[1], table.shape
+    if rotated % 2 or rotated > width:
+        raise ValueError(f"the table's width must be even and at most {width}, got {rotated}")
+    return (
+        *(tokens, query_heads, key_heads, width),
+        *rows("queries", queries, (tokens, query_heads, width), FLOAT32),
+        *rows("keys", keys, (tokens, key_heads, width), FLOAT32),
+        *rows("table", table, (positions, rotated), FLOAT32),
+        *(positions, rotated // 2, address("rows", table_rows, (tokens,), INT32)),
+    )

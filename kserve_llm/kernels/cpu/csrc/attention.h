@@ -1,0 +1,184 @@
+// Causal attention over the paged cache, with a running softmax.
+//
+// An item is one KV head for a few tokens of one sequence; each pair of a token and a query head is a row. Keys come
+// in spans that start at fixed positions, and a key that a row cannot see adds an exact zero to its sums. So a row's
+// bits do not depend on the rows beside it.
+#pragma once
+
+#include "cache.h"
+
+struct Attention {
+    Cache cache;
+    Segments segments;
+    const int32_t *context_lens, *block_tables;
+    Size table_stride, table_width, group, window;
+    double scale, soft_cap;
+    const float* sinks;
+    Rows queries, out;
+
+    Size chunk_tokens() const { return divide_up(48, group); }
+    Scratch scratch() const;
+    void run(Worker& worker) const;
+};
+
+template <class T>
+class Attender {
+    using Format = FloatFormat<T>;
+    static constexpr Size SPAN = 128, WIDEST = 4 * STRIP;
+
+    struct Row {
+        Floats total; // of the weights so far, by lane
+        float most;   // the highest score so far
+        Size first, stop; // the keys that it sees
+    };
+
+    const Attention& op;
+    const Cache cache;
+    const Size head, sums_width;
+    const int32_t* const table;
+    Row* const rows;
+    float *const sums, *const queries;
+    alignas(CACHE_LINE) float scores[Format::rows][SPAN + WIDEST];
+
+public:
+    static Size bytes(const Attention& op) {
+        const Size floats = round_up(op.cache.value_dim, WIDEST) + op.cache.key_dim;
+        return op.chunk_tokens() * op.group * (sizeof(Row) + floats * sizeof(float));
+    }
+
+    Attender(const Attention& op, Size sequence, Size head, char* own)
+        : op(op), cache(op.cache), head(head), sums_width(round_up(cache.value_dim, WIDEST)),
+          table(op.block_tables + sequence * op.table_stride), rows(reinterpret_cast<Row*>(own)),
+          sums(reinterpret_cast<float*>(rows + op.chunk_tokens() * op.group)),
+          queries(sums + op.chunk_tokens() * op.group * sums_width) {}
+
+    // False if a block lies outside the cache.
+    bool attend(Size token, Size tokens, Size position) {
+        const Size count = tokens * op.group;
+        for (Size i = 0; i < count; ++i) start(i, token + i / op.group, position + i / op.group);
+        const Size first = rows[0].first, stop = rows[count - 1].stop;
+        for (Size block = first / STRIP; block * STRIP < stop; ++block)
+            if (table[block] < 0 || table[block] >= cache.blocks) return false;
+        for (Size span = first / SPAN * SPAN; span < stop; span += SPAN)
+            for (Size i = 0; i < count; i += Format::rows)
+                with_rows<Format::rows>(count - i, [&](auto tile) { attend_span<tile()>(i, span); });
+        for (Size i = 0; i < count; ++i) finish(i, token + i / op.group);
+        return true;
+    }
+
+private:
+    Size query_head(Size row) const { return head * op.group + row % op.group; }
+
+    // Scores are kept as powers of two.
+    void start(Size row, Size token, Size position) {
+        rows[row] = {Floats{}, -1e30f, op.window ? std::max<Size>(0, position + 1 - op.window) : 0, position + 1};
+        std::fill_n(sums + row * sums_width, sums_width, 0.f);
+        float* query = queries + row * cache.key_dim;
+        op.queries.get(token, query_head(row) * cache.key_dim, cache.key_dim, query);
+        const float factor = op.soft_cap ? op.scale * 2 / op.soft_cap : op.scale * LOG2_E;
+        for (Size i = 0; i < cache.key_dim; ++i) query[i] *= factor;
+    }
+
+    void finish(Size row, Size token) {
+        float total = sum_lanes(rows[row].total);
+        if (op.sinks) total += exponential(splat(op.sinks[query_head(row)] - rows[row].most / LOG2_E))[0];
+        float* sum = sums + row * sums_width;
+        for (Size i = 0; i < cache.value_dim; i += LANES) store(sum + i, load(sum + i) / total);
+        op.out.set(token, query_head(row) * cache.value_dim, cache.value_dim, sum);
+    }
+
+    template <int Count>
+    void attend_span(Size row, Size span) {
+        // Fewer rows take more strips at once, to keep enough sums in flight.
+        constexpr int strips = std::min(REGISTER_SUMS / STRIP_VECTORS / Count, 4) / 2 * 2 + (Count * STRIP_VECTORS * 2 > REGISTER_SUMS);
+        const Size first = std::max(span, rows[row].first / STRIP * STRIP);
+        const Size stop = std::min(span + SPAN, rows[row + Count - 1].stop);
+        if (first >= stop) return;
+        for (Size key = first; key < stop; key += strips * STRIP) score<Count, strips>(row, first, key, rows[row + Count - 1].stop);
+        for (Size i = 0; i < Count; ++i) weigh(row + i, scores[i], first, round_up(stop - first, STRIP));
+        for (Size strip = 0; strip < cache.value_strips(); strip += strips) add_values<Count, strips>(row, first, stop, strip);
+    }
+
+    // Strips past the end repeat the last one, and their results go unused. Meanwhile these blocks' values and the
+    // next blocks' keys are prefetched.
+    template <int Count, int Strips>
+    __attribute__((noinline)) void score(Size row, Size first, Size key, Size end) {
+        const auto block = [&](Size i) { return table[std::min(key / STRIP + i, (end - 1) / STRIP)]; };
+        const T* strips[Strips];
+        uintptr_t ahead[Strips][2];
+        UNROLL for (int i = 0; i < Strips; ++i) {
+            strips[i] = cache.keys<T>(block(i), head);
+            ahead[i][0] = uintptr_t(cache.values<T>(block(i), head));
+            ahead[i][1] = uintptr_t(cache.keys<T>(block(i + Strips), head));
+        }
+        Tile<Format, Count, Strips> tile;
+        tile.multiply(queries + row * cache.key_dim, cache.key_dim, strips, STRIP, cache.key_dim, [&](Size step, int vector, Floats) {
+            if (Count < Format::rows && vector % STRIP_VECTORS == 0)
+                UNROLL for (uintptr_t address : ahead[vector / STRIP_VECTORS]) prefetch(address + step * STRIP * sizeof(T));
+        });
+        tile.each([&](int i, int column, Floats sum) { store(scores[i] + key - first + column, sum); });
+    }
+
+    // Turns a row's scores into weights, and rescales its earlier sums if there is a new highest score.
+    void weigh(Size index, float* weights, Size first, Size count) {
+        Row& row = rows[index];
+        if (op.soft_cap) {
+            const float cap = op.soft_cap * LOG2_E;
+            for (Size i = 0; i < count; i += LANES) store(weights + i, (2 * sigmoid(load(weights + i)) - 1) * cap);
+        }
+        std::fill(weights, weights + std::clamp<Size>(row.first - first, 0, count), -INFINITY);
+        std::fill(weights + std::clamp<Size>(row.stop - first, 0, count), weights + count, -INFINITY);
+
+        Floats highest = splat(row.most);
+        for (Size i = 0; i < count; i += LANES) highest = max(highest, load(weights + i));
+        const float most = max_lanes(highest);
+        Floats total = row.total;
+        if (most != row.most) {
+            const Floats factor = power_of_two(splat(row.most - most));
+            float* sum = sums + index * sums_width;
+            for (Size i = 0; i < cache.value_dim; i += LANES) store(sum + i, load(sum + i) * factor);
+            total *= factor;
+        }
+        for (Size i = 0; i < count; i += LANES) {
+            const Floats weight = power_of_two(load(weights + i) - most);
+            store(weights + i, weight);
+            total += weight;
+        }
+        row.total = total;
+        row.most = most;
+    }
+
+    // Stops at the last key that was written, since a zero weight does not cancel a NaN.
+    template <int Count, int Strips>
+    __attribute__((noinline)) void add_values(Size row, Size first, Size stop, Size strip) {
+        float* to = sums + row * sums_width + strip * STRIP;
+        Tile<Format, Count, Strips> tile;
+        tile.each([&](int i, int column, Floats& sum) { sum = load(to + i * sums_width + column); });
+        for (Size key = first; key < stop; key += STRIP) {
+            const T* values = cache.values<T>(table[key / STRIP], head);
+            const T* strips[Strips];
+            UNROLL for (int i = 0; i < Strips; ++i) strips[i] = values + std::min(strip + i, cache.value_strips() - 1) * STRIP * STRIP;
+            tile.multiply(&scores[0][0] + key - first, SPAN + WIDEST, strips, STRIP, std::min(STRIP, stop - key), [](Size, int, Floats) {});
+        }
+        tile.each([&](int i, int column, Floats sum) { store(to + i * sums_width + column, sum); });
+    }
+};
+
+inline Scratch Attention::scratch() const { return {0, Chunks::bytes(segments) + Attender<float>::bytes(*this)}; }
+
+inline void Attention::run(Worker& worker) const {
+    const Chunks chunks(worker, segments, chunk_tokens(), [&](Size sequence, Size rows) {
+        const bool fits = rows <= context_lens[sequence] && context_lens[sequence] <= table_width * STRIP;
+        if (!fits) worker.fail("a context is shorter than its rows, or longer than its block table");
+        return fits;
+    });
+    // Head by head, so that sequences which share a prefix find its blocks in the processor's cache.
+    worker.share(cache.heads * chunks.count(), [&](Size item) {
+        const Chunks::Chunk chunk = chunks[item % chunks.count()];
+        const Size position = context_lens[chunk.sequence] - (segments.starts[chunk.sequence + 1] - chunk.first);
+        with_type(cache.type, [&](auto t) {
+            Attender<decltype(t)> attender(*this, chunk.sequence, item / chunks.count(), worker.own + Chunks::bytes(segments));
+            if (!attender.attend(chunk.first, chunk.rows, position)) worker.fail("a block lies outside the cache");
+        });
+    });
+}

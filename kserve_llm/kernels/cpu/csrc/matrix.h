@@ -1,0 +1,114 @@
+// Packed weights: [panel][step][column of the panel][depth], and then each column's unit if they are integers.
+// A column is one output feature. Panels and steps are padded with zeros.
+#pragma once
+
+#include "operands.h"
+#include "tile.h"
+
+struct Matrix {
+    char* data;
+    Size format, outputs, inputs;
+};
+
+template <class Format>
+struct Packed : Matrix {
+    using Stored = typename Format::Stored;
+    static constexpr bool scaled = std::is_integral_v<Stored>;
+    static constexpr Size width = Format::strips * STRIP, step_size = width * Format::depth;
+
+    Size panels() const { return divide_up(outputs, width); }
+    Size steps() const { return divide_up(inputs, Format::depth); }
+    Stored* panel(Size index) const { return reinterpret_cast<Stored*>(data) + index * steps() * step_size; }
+    float* units() const { return reinterpret_cast<float*>(panel(panels())); }
+    Size bytes() const { return panels() * (steps() * step_size * sizeof(Stored) + scaled * width * sizeof(float)); }
+
+    Stored* column(Size index) const {
+        const Size place = index % width / STRIP * STRIP + Format::place(index % STRIP);
+        return panel(index / width) + place * Format::depth;
+    }
+};
+
+// A layer's format is its type's code, or 3 for int8.
+template <class Run>
+INLINE void with_layer_format(Size format, Run run) {
+    if (format == 0) run(FloatFormat<float, PANEL_STRIPS>());
+    else if (format == 1) run(BFloatFormat());
+    else if (format == 2) run(FloatFormat<Half, PANEL_STRIPS>());
+    else run(Int8Format());
+}
+
+// An adapter's factors are narrow, and have 4 plus their type's code.
+template <class Run>
+INLINE void with_format(Size format, Run run) {
+    if (format < 4) with_layer_format(format, run);
+    else with_type(format - 4, [&](auto t) { run(FloatFormat<decltype(t)>()); });
+}
+
+// Room for one column as float32, and once more as stored.
+inline Scratch column_scratch(const Matrix& matrix) { return {0, 2 * round_up(matrix.inputs, STRIP) * Size(sizeof(float))}; }
+
+struct Pack {
+    Rows source;
+    Matrix matrix;
+
+    Scratch scratch() const { return column_scratch(matrix); }
+
+    void run(Worker& worker) const {
+        with_format(matrix.format, [&](auto format) {
+            const Packed<decltype(format)> packed{matrix};
+            worker.share(packed.panels(), [&](Size panel) {
+                for (Size i = 0; i < packed.width; ++i) pack_column(packed, panel * packed.width + i, worker.own);
+            });
+        });
+    }
+
+    template <class Format>
+    void pack_column(const Packed<Format> packed, Size index, char* own) const {
+        const Size padded = round_up(packed.inputs, STRIP), count = index < packed.outputs ? packed.inputs : 0;
+        float* values = reinterpret_cast<float*>(own);
+        auto* stored = reinterpret_cast<typename Format::Stored*>(values + padded);
+        if (count) source.get(index, 0, count, values);
+        std::fill(values + count, values + padded, 0.f);
+        if constexpr (Packed<Format>::scaled) {
+            const float unit = packed.units()[index] = Format::weight_unit(values, padded);
+            for (Size i = 0; i < padded; i += LANES)
+                store(stored + i, to_floats(nearest(load(values + i) / unit) + int(Format::zero_point)));
+        } else {
+            convert(values, stored, padded);
+        }
+        auto* column = packed.column(index);
+        for (Size step = 0; step < packed.steps(); ++step)
+            std::memcpy(column + step * packed.step_size, stored + step * Format::depth, Format::depth * sizeof *stored);
+    }
+};
+
+// Reads columns back, for a tied embedding.
+struct Unpack {
+    Matrix matrix;
+    const void* ids;
+    Size id_bytes, tokens;
+    Rows out;
+
+    Scratch scratch() const { return column_scratch(matrix); }
+
+    void run(Worker& worker) const {
+        worker.share(tokens, [&](Size token) {
+            const Size id = id_bytes == 4 ? static_cast<const int32_t*>(ids)[token] : static_cast<const Size*>(ids)[token];
+            if (id < 0 || id >= matrix.outputs) return worker.fail("an id lies outside the weights");
+            float* values = reinterpret_cast<float*>(worker.own);
+            with_layer_format(matrix.format, [&](auto format) { unpack_column(Packed<decltype(format)>{matrix}, id, values); });
+            out.set(token, 0, matrix.inputs, values);
+        });
+    }
+
+    template <class Format>
+    static void unpack_column(const Packed<Format> packed, Size index, float* values) {
+        auto* stored = reinterpret_cast<typename Format::Stored*>(values + round_up(packed.inputs, STRIP));
+        const auto* column = packed.column(index);
+        for (Size step = 0; step < packed.steps(); ++step)
+            std::memcpy(stored + step * Format::depth, column + step * packed.step_size, Format::depth * sizeof *stored);
+        convert(stored, values, packed.inputs);
+        if constexpr (Packed<Format>::scaled)
+            for (Size i = 0; i < packed.inputs; ++i) values[i] = (values[i] - Format::zero_point) * packed.units()[index];
+    }
+};

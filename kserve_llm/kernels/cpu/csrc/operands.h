@@ -1,0 +1,82 @@
+// What operations point at. Every field is one 64-bit word, in the order that the Python binding writes them.
+#pragma once
+
+#include "team.h"
+#include "vector.h"
+
+// Calls `run` with a value of the type that a code stands for.
+template <class Run>
+INLINE void with_type(Size type, Run run) {
+    if (type == 0) run(float());
+    else if (type == 1) run(BFloat());
+    else run(Half());
+}
+
+// One row of values for each token.
+struct Rows {
+    void* data;
+    Size stride, type;
+
+    template <class T = float>
+    T* row(Size index) const {
+        return static_cast<T*>(data) + index * stride;
+    }
+
+    template <class To>
+    INLINE void get(Size index, Size column, Size count, To* to) const {
+        with_type(type, [&](auto t) { convert(row<decltype(t)>(index) + column, to, count); });
+    }
+
+    INLINE void set(Size index, Size column, Size count, const float* from) const {
+        with_type(type, [&](auto t) { convert(from, row<decltype(t)>(index) + column, count); });
+    }
+
+    // A row as float32: in place if it is that already.
+    const float* floats(Size index, Size count, float* spare) const {
+        if (type == 0) return row(index);
+        get(index, 0, count, spare);
+        return spare;
+    }
+};
+
+struct Segments {
+    const int32_t* starts;
+    Size sequences, tokens;
+};
+
+// The rows of the sequences that `wanted` accepts, cut into runs of at most `most` rows.
+class Chunks {
+public:
+    struct Chunk {
+        Size sequence, first, rows;
+    };
+
+    // Taken from the start of the thread's own scratch memory.
+    static Size bytes(const Segments& segments) { return round_up((segments.sequences + 1) * sizeof(Size), CACHE_LINE); }
+
+    template <class Wanted>
+    Chunks(Worker& worker, const Segments& segments, Size most, Wanted wanted)
+        : segments(segments), most(most), before(reinterpret_cast<Size*>(worker.own)) {
+        before[0] = 0;
+        for (Size i = 0; i < segments.sequences; ++i) {
+            const Size start = segments.starts[i], stop = segments.starts[i + 1];
+            before[i + 1] = before[i];
+            if (start >= stop) continue;
+            if (start < 0 || stop > segments.tokens) worker.fail("a sequence's rows lie outside the batch");
+            else if (wanted(i, stop - start)) before[i + 1] += divide_up(stop - start, most);
+        }
+    }
+
+    Size count() const { return before[segments.sequences]; }
+
+    Chunk operator[](Size index) const {
+        const Size sequence = std::upper_bound(before, before + segments.sequences, index) - before - 1;
+        const Size first = segments.starts[sequence] + (index - before[sequence]) * most;
+        return {sequence, first, std::min(most, segments.starts[sequence + 1] - first)};
+    }
+
+private:
+    const Segments segments;
+    const Size most;
+    Size* const before;
+};

@@ -1,0 +1,79 @@
+// Operations on one float32 row at a time.
+#pragma once
+
+#include "operands.h"
+
+struct RmsNorm {
+    Size tokens, heads, width;
+    Rows x, out, residual;
+    const float* weight;
+    double eps;
+
+    Scratch scratch() const { return {}; }
+
+    void run(Worker& worker) const {
+        worker.share(tokens, [&](Size token) {
+            for (Size start = 0; start < heads * width; start += width) {
+                const float* values = x.row(token) + start;
+                if (residual.data) {
+                    float* sum = residual.row(token) + start;
+                    for (Size i = 0; i < width; i += LANES)
+                        store(sum + i, load(sum + i, width - i) + load(values + i, width - i), width - i);
+                    values = sum;
+                }
+                const float factor = 1 / std::sqrt(sum_of_squares(values, width) / width + float(eps));
+                float* to = out.row(token) + start;
+                for (Size i = 0; i < width; i += LANES)
+                    store(to + i, load(values + i, width - i) * factor * load(weight + i, width - i), width - i);
+            }
+        });
+    }
+};
+
+struct Rope {
+    Size tokens, query_heads, key_heads, width;
+    Rows queries, keys, table;
+    Size positions, half;
+    const int32_t* rows;
+
+    Scratch scratch() const { return {}; }
+
+    void run(Worker& worker) const {
+        worker.share(tokens, [&](Size token) {
+            if (rows[token] < 0 || rows[token] >= positions) return worker.fail("a position lies outside the RoPE table");
+            const float* angles = table.row(rows[token]);
+            for (Size head = 0; head < query_heads; ++head) rotate(queries.row(token) + head * width, angles);
+            for (Size head = 0; head < key_heads; ++head) rotate(keys.row(token) + head * width, angles);
+        });
+    }
+
+    void rotate(float* head, const float* angles) const {
+        for (Size i = 0; i < half; i += LANES) {
+            const Size count = half - i;
+            const Floats cos = load(angles + i, count), sin = load(angles + half + i, count);
+            const Floats first = load(head + i, count), second = load(head + half + i, count);
+            store(head + i, first * cos - second * sin, count);
+            store(head + half + i, second * cos + first * sin, count);
+        }
+    }
+};
+
+struct GatedActivation {
+    Size tokens, width, is_gelu;
+    Rows gate_up, out;
+
+    Scratch scratch() const { return {}; }
+
+    void run(Worker& worker) const {
+        worker.share(tokens, [&](Size token) {
+            const float* from = gate_up.row(token);
+            float* to = out.row(token);
+            for (Size i = 0; i < width; i += LANES) {
+                const Floats gate = load(from + i, width - i);
+                // (1 + tanh(u)) / 2 is sigmoid(2u).
+                const Floats argument = is_gelu ? 1.59576912f * (gate + 0.044715f * gate * gate * gate) : gate;
+                store(to + i, gate * sigmoid(argument) * load(from + width + i, width - i), width - i);
+            }
+        });
+    }
+};

@@ -1,0 +1,170 @@
+"""Packed weights: linear layers, and the adapters beside them."""
+
+import contextlib
+import mmap
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kserve_llm.kernels.base import LowRankWeights, Segments
+from kserve_llm.kernels.cpu.native import (
+    INT32,
+    TYPES,
+    Library,
+    Op,
+    address,
+    double,
+    floats_or_null,
+    rows,
+    segment_words,
+)
+
+_INT8_FORMAT, _FIRST_FACTOR_FORMAT = 3, 4  # see csrc/matrix.h
+_PARTS, _PART_WORDS = 3, 12  # see csrc/low_rank.h
+_REGION_BYTES = 128 * 2**20
+
+
+class Arena:
+    """Memory on huge pages, which are quicker to stream. Layers share regions, since most are about a page in size."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._region: mmap.mmap | None = None
+        self._used = 0
+
+    def take(self, size: int) -> NDArray[np.uint8]:
+        """The memory goes back to the system with the array."""
+        size = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        with self._lock:
+            if self._region is None or self._used + size > len(self._region):
+                self._region, self._used = mmap.mmap(-1, max(size, _REGION_BYTES), flags=mmap.MAP_PRIVATE), 0
+                with contextlib.suppress(OSError):  # a kernel without huge pages
+                    self._region.madvise(mmap.MADV_HUGEPAGE)
+            block = np.frombuffer(self._region, np.uint8, size, self._used)
+            weakref.finalize(block, self._region.madvise, mmap.MADV_DONTNEED, self._used, size).atexit = False
+            self._used += size
+        return block
+
+
+def _matrix_shape(name: str, matrix: Tensor) -> tuple[int, int]:
+    if matrix.dim() != 2:
+        raise ValueError(f"{name} must have two axes, got {list(matrix.shape)}")
+    return matrix.shape[0], matrix.shape[1]
+
+
+def _own_floats(values: Tensor | None) -> Tensor | None:
+    return None if values is None else values.detach().to("cpu", torch.float32, copy=True).contiguous()
+
+
+class PackedLinear:
+    def __init__(self, library: Library, arena: Arena, weight: Tensor, bias: Tensor | None, int8: bool) -> None:
+        self.out_features, self.in_features = shape = _matrix_shape("weight", weight)
+        if 0 in shape:
+            raise ValueError(f"weight must not be empty, got {list(shape)}")
+        self._library, self._bias = library, _own_floats(bias)
+        self._bias_address = floats_or_null("bias", self._bias, self.out_features)
+        form = _INT8_FORMAT if int8 else TYPES[weight.dtype]
+        size = library.packed_bytes(form, *shape)
+        self.nbytes: int = size + (0 if self._bias is None else self._bias.nbytes)
+        self._memory = arena.take(size)
+        self._matrix = (self._memory.ctypes.data, form, *shape)
+        library.run(Op.PACK, (*rows("weight", weight, shape), *self._matrix))
+
+    def __call__(self, x: Tensor, out: Tensor) -> None:
+        tokens = x.shape[0]
+        words = (
+            *self._matrix,
+            self._bias_address,
+            tokens,
+            *rows("x", x, (tokens, self.in_features)),
+            *rows("out", out, (tokens, self.out_features)),
+        )
+        self._library.call(Op.LINEAR, words, self, x, out)
+
+    def rows(self, ids: Tensor, out: Tensor) -> None:
+        tokens = ids.numel()
+        words = (
+            *self._matrix,
+            address("ids", ids, (tokens,), (torch.int32, torch.int64)),
+            ids.element_size(),
+            tokens,
+            *rows("out", out, (tokens, self.in_features)),
+        )
+        self._library.call(Op.UNPACK, words, self, ids, out)
+
+
+class _Adapter(NamedTuple):
+    fits: tuple[int, ...]  # the layers that it was checked against
+    words: NDArray[np.int64]
+    owners: list[Tensor | None]
+
+
+class PackedLowRank:
+    def __init__(
+        self, library: Library, dtype: torch.dtype, in_features: int, out_features: int, slots: int, max_rank: int
+    ) -> None:
+        self._library, self._type = library, TYPES[dtype]
+        self._in_features, self._out_features, self._max_rank = in_features, out_features, max_rank
+        self._fits = (self._type, in_features, out_features, max_rank)
+        self._table = np.zeros((slots, _PARTS, _PART_WORDS), np.int64)  # a replay reads it, and so sees later puts
+        self._head = (self._table.ctypes.data, slots, self._type, in_features, max_rank)
+        self._resident: dict[int, _Adapter | None] = {}
+
+    def pack(self, parts: Sequence[LowRankWeights]) -> Any:
+        if len(parts) > _PARTS:
+            raise ValueError(f"an adapter may have at most {_PARTS} parts in a layer, got {len(parts)}")
+        adapter = _Adapter(self._fits, np.zeros((_PARTS, _PART_WORDS), np.int64), [])
+        free = 0
+        for index, part in enumerate(sorted(parts, key=lambda part: part.start)):
+            columns, rank = _matrix_shape("b", part.b)
+            if not free <= part.start < part.start + columns <= self._out_features:
+                raise ValueError(f"a part's columns must be its own, and below {self._out_features}")
+            if rank > self._max_rank:
+                raise ValueError(f"a rank must be at most {self._max_rank}, got {rank}")
+            free = part.start + columns
+            scale, shift = _own_floats(part.scale), _own_floats(part.shift)
+            adapter.owners.extend((scale, shift))
+            adapter.words[index] = (
+                *self._pack_factor("a", part.a, (rank, self._in_features), adapter),
+                *self._pack_factor("b", part.b, (columns, rank), adapter),
+                part.start,
+                double(part.scaling),
+                floats_or_null("scale", scale, columns),
+                floats_or_null("shift", shift, columns),
+            )
+        return adapter
+
+    def _pack_factor(self, name: str, factor: Tensor, shape: tuple[int, int], adapter: _Adapter) -> tuple[int, ...]:
+        factor = factor.to("cpu", factor.dtype if factor.dtype in TYPES else torch.float32).contiguous()
+        form = _FIRST_FACTOR_FORMAT + self._type
+        memory = torch.empty(self._library.packed_bytes(form, *shape), dtype=torch.uint8)
+        adapter.owners.append(memory)
+        matrix = (memory.data_ptr(), form, *shape)
+        # One thread, since a second OpenMP team would compete with the one that is running steps.
+        self._library.run(Op.PACK, (*rows(name, factor, shape), *matrix), threads=1)
+        return matrix
+
+    def put(self, slot: int, packed: Any | None) -> None:
+        if not 0 <= slot < len(self._table):
+            raise ValueError(f"a slot must be from 0 to {len(self._table) - 1}, got {slot}")
+        if packed is not None and packed.fits != self._fits:
+            raise ValueError("the adapter was packed for a layer of another shape")
+        self._table[slot] = 0 if packed is None else packed.words
+        self._resident[slot] = packed
+
+    def __call__(self, x: Tensor, out: Tensor, segments: Segments) -> None:
+        tokens, sequences = x.shape[0], segments.adapter_slots.numel()
+        words = (
+            *self._head,
+            *segment_words(segments, sequences, tokens),
+            address("adapter_slots", segments.adapter_slots, (sequences,), INT32),
+            *rows("x", x, (tokens, self._in_features)),
+            *rows("out", out, (tokens, self._out_features)),
+        )
+        self._library.call(Op.LOW_RANK, words, self, x, out, segments)
