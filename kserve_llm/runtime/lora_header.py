@@ -1,0 +1,54 @@
+"""The table of contents of an adapter's weights. This imports no torch.
+
+safetensors' own readers either map the file, which kills the process if someone overwrites it meanwhile, or copy it
+while holding the interpreter's lock, which stalls the engine.
+"""
+
+import json
+import math
+from typing import BinaryIO, NamedTuple
+
+from kserve_llm.errors import InvalidRequest, excerpt
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_FLOATS = {"F16": ("float16", 2), "BF16": ("bfloat16", 2), "F32": ("float32", 4), "F64": ("float64", 8)}
+_LARGEST_HEADER = 16 * 2**20
+
+
+class Stored(NamedTuple):
+    dtype: str  # torch's name for it
+    shape: tuple[int, ...]
+    offset: int  # from the start of the file
+
+
+def read_header(stream: BinaryIO, size: int) -> dict[str, Stored]:
+    """Checks that the tensors fill exactly the file's `size` bytes."""
+    prefix = stream.read(8)
+    length = int.from_bytes(prefix, "little")
+    if prefix == b"version ":
+        raise InvalidRequest(f"{WEIGHTS} is a Git LFS pointer: run git lfs pull")
+    if length > _LARGEST_HEADER:
+        raise InvalidRequest(f"{WEIGHTS} is damaged, or is not a safetensors file")
+    end, tensors = 8 + length, {}
+    if end > size:
+        raise InvalidRequest(f"{WEIGHTS} is damaged or half-copied: it ends within its header, after {size} bytes")
+    try:
+        listed = json.loads(stream.read(length))
+        listed.pop("__metadata__", None)
+        for name, entry in sorted(listed.items(), key=lambda item: item[1]["data_offsets"]):
+            if entry["dtype"] not in _FLOATS:
+                raise InvalidRequest(f"the tensor {excerpt(name, 200)} is {excerpt(entry['dtype'])}, not a plain float")
+            (dtype, width), shape = _FLOATS[entry["dtype"]], tuple(entry["shape"])
+            if not all(type(extent) is int and extent > 0 for extent in shape):
+                raise InvalidRequest(f"the tensor {excerpt(name, 200)} is empty: gather sharded weights before saving")
+            tensors[name] = Stored(dtype, shape, end)
+            end += math.prod(shape) * width
+            if [8 + length + offset for offset in entry["data_offsets"]] != [tensors[name].offset, end]:
+                raise ValueError(name)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise InvalidRequest(f"{WEIGHTS} is damaged: its header cannot be read") from None
+    if end != size:
+        raise InvalidRequest(f"{WEIGHTS} is damaged or half-copied: it has {size} bytes, and its header says {end}")
+    if not tensors:
+        raise InvalidRequest(f"{WEIGHTS} holds no tensors")
+    return tensors

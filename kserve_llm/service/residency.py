@@ -1,0 +1,141 @@
+"""Which adapters are in the engine's memory. The longest unused leaves first, and no request waits forever."""
+
+import asyncio
+import copy
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kserve_llm.errors import InvalidRequest, RequestError
+from kserve_llm.types import AdapterLoaded, AdapterSpec, Command, DropAdapter, LoadAdapter
+
+
+class Lease:
+    """Keeps an adapter resident."""
+
+    def __init__(self, spec: AdapterSpec, name: str, estimate: int, end: Callable[["Lease"], None]) -> None:
+        self.spec, self.key, self.name, self.estimate, self._end = spec, spec.key, name, estimate, end
+        self.ready: asyncio.Future[RequestError | None] = asyncio.get_running_loop().create_future()
+
+    def release(self) -> None:
+        self._end(self)
+
+    def settle(self, error: RequestError | None = None) -> None:
+        if not self.ready.done():
+            self.ready.set_result(error)
+
+
+@dataclass(slots=True)
+class _Resident:
+    nbytes: int  # an estimate until it has loaded
+    loaded: bool = False
+    unwanted: bool = False  # leaves with its last lease
+    names: set[str] = field(default_factory=set)
+    leases: set[Lease] = field(default_factory=set)
+
+    @property
+    def idle(self) -> bool:
+        return self.loaded and not self.leases
+
+
+class Residency:
+    def __init__(self, send: Callable[[Command], None], max_count: int) -> None:
+        self._send, self._max_count = send, max_count
+        self.max_bytes = 0
+        self._residents: OrderedDict[str, _Resident] = OrderedDict()  # by when each was last asked for
+        self._waiting: dict[Lease, None] = {}  # in order of arrival
+        self._failure: RequestError | None = None
+
+    async def acquire(self, spec: AdapterSpec, name: str, estimate: int) -> Lease:
+        if self._failure is not None:
+            raise copy.copy(self._failure)
+        lease = Lease(spec, name, min(estimate, self.max_bytes), self._release)
+        self._waiting[lease] = None
+        try:
+            self._advance()
+            if error := await lease.ready:
+                raise error
+        except BaseException:
+            lease.release()
+            raise
+        return lease
+
+    def names(self, key: str) -> set[str]:
+        return self._residents[key].names if key in self._residents else set()
+
+    def loaded_names(self) -> set[str]:
+        return {name for each in self._residents.values() if each.loaded and not each.unwanted for name in each.names}
+
+    def unload(self, name: str) -> None:
+        for resident in self._residents.values():
+            if name in resident.names:
+                resident.names.remove(name)
+                resident.unwanted = not resident.names
+        self._advance()
+
+    def on_loaded(self, event: AdapterLoaded) -> None:
+        resident, error = self._residents[event.key], event.error
+        if error is None and event.nbytes > self.max_bytes:
+            error = f"it needs {event.nbytes} bytes, but adapters may hold {self.max_bytes} (--adapter_memory)"
+            self._send(DropAdapter(event.key))
+        resident.loaded, resident.nbytes = True, event.nbytes
+        if error is not None:
+            del self._residents[event.key]
+        for lease in resident.leases:
+            lease.settle(None if error is None else InvalidRequest(error))
+        self._advance()
+
+    def fail(self, error: RequestError) -> None:
+        self._failure = error
+        for lease in (*self._waiting, *(lease for each in self._residents.values() for lease in each.leases)):
+            lease.settle(copy.copy(error))
+        self._waiting.clear()
+
+    def _release(self, lease: Lease) -> None:
+        self._waiting.pop(lease, None)
+        if resident := self._residents.get(lease.key):
+            resident.leases.discard(lease)
+        self._advance()
+
+    def _advance(self) -> None:
+        """Loads start in order of arrival. What the first of them waits for gets no new leases, and so drains."""
+        for key in [key for key, each in self._residents.items() if each.unwanted and each.idle]:
+            self._drop(key)
+        draining = self._make_room(0, 0)  # an estimate may have been too low
+        for lease in [*self._waiting]:
+            if lease.key not in self._residents and not draining:
+                draining = self._make_room(1, lease.estimate)
+                if not draining:
+                    self._residents[lease.key] = _Resident(lease.estimate)
+                    self._send(LoadAdapter(lease.spec))
+            if lease.key in self._residents and lease.key not in draining:
+                self._grant(lease)
+
+    def _make_room(self, count: int, nbytes: int) -> set[str]:
+        """Evict what is idle, and return the adapters in use that must leave too."""
+        count += len(self._residents) - self._max_count
+        nbytes += sum(each.nbytes for each in self._residents.values()) - self.max_bytes
+        draining = set()
+        for key, resident in sorted(self._residents.items(), key=lambda item: not item[1].idle):
+            if count <= 0 and nbytes <= 0:
+                break
+            count, nbytes = count - 1, nbytes - resident.nbytes
+            if resident.idle:
+                self._drop(key)
+            else:
+                draining.add(key)
+        return draining
+
+    def _grant(self, lease: Lease) -> None:
+        del self._waiting[lease]
+        self._residents.move_to_end(lease.key)
+        resident = self._residents[lease.key]
+        resident.leases.add(lease)
+        resident.names.add(lease.name)
+        resident.unwanted = False
+        if resident.loaded:
+            lease.settle()
+
+    def _drop(self, key: str) -> None:
+        del self._residents[key]
+        self._send(DropAdapter(key))
