@@ -128,7 +128,7 @@ class Loader:
                 raise NotFused("--trust_remote_code selects the model's own code")
             architecture = read_architecture(hf_config)
         except NotFused as reason:
-            model_config.check_general(hf_config, config)
+            model_config.refuse_encoders(hf_config)
             if config.model_path == "fused" or self.rank.count > 1:
                 flag = "--tensor_parallel_size" if self.rank.count > 1 else "--model_path fused"
                 raise StartupError(f"{flag} needs the fused decoder, which cannot run this model: {reason}") from None

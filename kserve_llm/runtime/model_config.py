@@ -17,7 +17,7 @@ def read_config(folder: Path, config: EngineConfig) -> Any:
     model_type = str(stated.get("model_type"))
     if model_type not in CONFIG_MAPPING and not (config.trust_remote_code and "auto_map" in stated):
         if "auto_map" in stated:
-            raise _needs_remote_code(config)
+            raise StartupError(f"{config.source} comes with its own Python code: pass --trust_remote_code to run it")
         if "model_type" not in stated:
             raise StartupError(f"the config.json of {config.source} has no model_type")
         raise StartupError(f"transformers {transformers.__version__} does not know the model type {model_type!r}")
@@ -46,18 +46,12 @@ def quantization(hf_config: Any) -> Any:
     )
 
 
-def check_general(hf_config: Any, config: EngineConfig) -> None:
-    """The checks that need transformers' modeling code, which the fused decoder starts without."""
-    from transformers.models.auto import modeling_auto
+def refuse_encoders(hf_config: Any) -> None:
+    """BERT and its kin have a causal class too. This imports modeling code, which the fused decoder starts without."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-    if not runs_own_code(hf_config, config):
-        model_type = hf_config.model_type
-        if model_type not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-            raise _needs_remote_code(config) if _has_own_model(hf_config) else _not_causal(hf_config)
-        if model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(hf_config, "is_decoder", True):
-            raise _not_causal(hf_config)
-    if stated := quantization(hf_config):
-        _check_quantizer(stated, config)
+    if hf_config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(hf_config, "is_decoder", False):
+        raise _not_causal(hf_config)
 
 
 def read_generation_config(folder: Path) -> dict[str, Any]:
@@ -79,26 +73,8 @@ def architecture_name(hf_config: Any) -> str:
     return str((hf_config.architectures or [hf_config.model_type])[0])
 
 
-def _check_quantizer(stated: Any, config: EngineConfig) -> None:
-    from transformers.quantizers import AutoHfQuantizer
-
-    method = stated.get("quant_method", "bitsandbytes") if isinstance(stated, dict) else "an unknown method"
-    if config.quantize:
-        raise StartupError(f"{config.source} is already quantized with {method}: leave out --quantize")
-    try:
-        quantizer = AutoHfQuantizer.from_config(stated, pre_quantized=True)
-        quantizer.validate_environment(device_map=None, weights_only=True)
-    except Exception as error:  # each quantizer refuses in its own way
-        reason = one_line(error)
-        raise StartupError(f"{config.source} is quantized with {method}, which cannot run here: {reason}") from None
-
-
 def _has_own_model(hf_config: Any) -> bool:
     return "AutoModelForCausalLM" in (getattr(hf_config, "auto_map", None) or {})
-
-
-def _needs_remote_code(config: EngineConfig) -> StartupError:
-    return StartupError(f"{config.source} needs the Python code that comes with it: pass --trust_remote_code to run it")
 
 
 def _not_causal(hf_config: Any) -> StartupError:

@@ -1,5 +1,7 @@
 """One process's place in a model that is split over several."""
 
+import os
+import socket
 from dataclasses import dataclass
 
 import torch
@@ -24,6 +26,13 @@ class Rank:
             raise StartupError(
                 f"{flag} neither divides the model's num_key_value_heads, {model.kv_heads}, nor is a multiple of it"
             )
+
+    def join(self, rendezvous: str, device: torch.device) -> None:
+        """Meet the other ranks, through a file. They are all on this machine, so they listen on loopback alone."""
+        loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, init_method=f"file://{rendezvous}", rank=self.index, world_size=self.count)
 
     def share(self, units: int, width: int = 1, offset: int = 0) -> slice:
         """This rank's features, of `units` that are each `width` wide. Fewer units than ranks are replicated."""

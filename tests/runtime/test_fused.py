@@ -1,16 +1,41 @@
 """The fused decoder against transformers, in float32."""
 
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.support.families import FAMILIES, save_family
+from tests.support.families import FAMILIES, disturb, save_family
 from tests.support.runner import largest_error, load, random_prompts, reference_logprobs, runner_logprobs
 
-PROMPTS = random_prompts([70, 33, 1, 41])  # past the window, and on both sides of LongRoPE's switch
+PROMPTS = random_prompts([70, 40, 1, 41])  # past the window, and on both sides of LongRoPE's switch
+
+
+def assert_matches(model):
+    runner = load(model, kernels="reference")
+    assert (runner.info.path, runner.info.kernels, runner.info.dtype) == ("fused", "reference", "float32")
+    reference = AutoModelForCausalLM.from_pretrained(model, attn_implementation="eager")
+    expected = reference_logprobs(reference, PROMPTS)
+    for each in (runner, load(model)):
+        assert largest_error(runner_logprobs(each, PROMPTS), expected) < 1e-4
+
+    # Adapters find their layers by these names.
+    modules, network = dict(reference.named_modules()), runner._network
+    assert modules[network.embedding_name] is reference.get_input_embeddings()
+    assert modules[network.head_name] is reference.get_output_embeddings()
+    assert set(network.sites) == {name for name in modules if name.endswith("_proj") and "vision" not in name}
+    return runner.info
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family_matches_transformers(tmp_path, family):
-    model = save_family(tmp_path, family)
-    runner = load(model, kernels="reference")
-    assert (runner.info.path, runner.info.kernels, runner.info.dtype) == ("fused", "reference", "float32")
-    assert largest_error(runner_logprobs(runner, PROMPTS), reference_logprobs(model, PROMPTS)) < 1e-4
+    info = assert_matches(save_family(tmp_path, family))
+    assert info.rope_switch == (40 if family.startswith("phi3") else None)
+
+
+def test_gemma3_with_a_vision_tower_serves_text(tmp_path):
+    text = AutoConfig.from_pretrained(save_family(tmp_path, "gemma3")).to_dict()
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    assert assert_matches(disturb(tmp_path)).architecture == "Gemma3ForConditionalGeneration"
