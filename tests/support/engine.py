@@ -1,0 +1,28 @@
+"""An engine in the test's own process."""
+
+from kserve_llm.config import EngineConfig
+from kserve_llm.engine.loop import Engine
+from kserve_llm.runtime.loader import load_runner
+from kserve_llm.types import Job, Sampling
+
+
+def load_engine(model, run_ahead=None, **settings):
+    config = EngineConfig(**{"model_id": model, "device": "cpu", "kv_cache_size": "16Mi"} | settings)
+    return Engine(load_runner(config), config, run_ahead)
+
+
+def job(job_id, prompt, max_tokens=8, *, choice=0, adapter=None, cache_salt="", grammar=None, **sampling):
+    sampling = Sampling(**{"max_tokens": max_tokens, "ignore_eos": True} | sampling)
+    return Job(job_id, list(prompt), sampling, choice, grammar, (), adapter, cache_salt)
+
+
+def finish(engine):
+    """Step until idle, and return every output."""
+    outputs = []
+    while engine.busy:
+        outputs += engine.step()
+    return outputs
+
+
+def tokens_of(outputs, job_id):
+    return [token for output in outputs if output.id == job_id for token in output.tokens]
