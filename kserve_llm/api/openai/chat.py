@@ -1,0 +1,215 @@
+"""POST /v1/chat/completions."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NotRequired
+
+from starlette.responses import Response
+
+from kserve_llm.api.body import Int, List
+from kserve_llm.api.openai import replies
+from kserve_llm.api.openai.fields import ChoiceFields, Off
+from kserve_llm.api.openai.messages import ConversationFields
+from kserve_llm.api.openai.replies import PromptLogprobs, Shape, TokenLogprob, Usage
+from kserve_llm.api.routing import Call
+from kserve_llm.api.sse import EventStream
+from kserve_llm.errors import InvalidRequest
+from kserve_llm.service.request import Chunk, Reply, Token, ToolDelta
+
+Finish = Literal["stop", "length", "tool_calls"]
+
+
+class ChatRequest(ChoiceFields, ConversationFields):
+    """Answer a conversation, written out by the model's chat template."""
+
+    max_completion_tokens: Int | None = None
+    """Most tokens in a choice, by default the rest of the context."""
+    max_tokens: Int | None = None
+    """An older name for `max_completion_tokens`, which wins."""
+    logprobs: bool = False
+    """Give each token's logprob."""
+    top_logprobs: Int | None = None
+    """With `logprobs`, this many alternatives for each token."""
+    modalities: List[Literal["text"]] | None = None
+    """Only text is supported."""
+    verbosity: Literal["medium"] = "medium"
+    """Not supported."""
+    echo: Off = False
+    """Not supported in chats."""
+
+
+class FunctionCall(Shape):
+    name: NotRequired[str]
+    """In a stream, only in a call's first piece."""
+    arguments: str
+    """A string of JSON, or in a stream its next piece."""
+
+
+class ChatToolCall(Shape):
+    index: NotRequired[int]
+    """In a stream, which call this is a piece of."""
+    id: NotRequired[str]
+    """In a stream, only in a call's first piece."""
+    type: NotRequired[Literal["function"]]
+    """In a stream, only in a call's first piece."""
+    function: FunctionCall
+    """What to call."""
+
+
+class AssistantMessage(Shape):
+    role: NotRequired[Literal["assistant"]]
+    """In a stream, only in a choice's first event."""
+    content: str | None
+    """The text, or in a stream its next piece. Null in a whole reply that only calls tools."""
+    reasoning: NotRequired[str]
+    """What the model wrote between <think> and </think>."""
+    reasoning_content: NotRequired[str]
+    """The same, under the name that other clients read."""
+    tool_calls: NotRequired[list[ChatToolCall]]
+    """The calls, or in a stream their next pieces."""
+
+
+class ChatLogprobs(Shape):
+    content: list[TokenLogprob]
+    """Every token, those of thinking, tool calls and the end of the reply too."""
+
+
+class ChatChoice(Shape):
+    index: int
+    """From 0 to n - 1."""
+    message: AssistantMessage
+    """The reply."""
+    logprobs: ChatLogprobs | None
+    """Null unless asked for."""
+    finish_reason: Finish | None
+    """`length` also where a call or a constrained reply was cut short."""
+
+
+class ChatCompletion(Shape):
+    """A whole reply."""
+
+    id: str
+    """Names this reply."""
+    object: Literal["chat.completion"]
+    """The kind of reply."""
+    created: int
+    """Unix time, in seconds."""
+    model: str
+    """The model or adapter that answered."""
+    system_fingerprint: str
+    """Names the server."""
+    choices: list[ChatChoice]
+    """In the order of their indexes."""
+    usage: Usage
+    """The tokens read and written."""
+    prompt_logprobs: NotRequired[PromptLogprobs]
+    """For each of the prompt's tokens but the first, it and its alternatives by id."""
+
+
+class ChunkChoice(Shape):
+    index: int
+    """From 0 to n - 1."""
+    delta: AssistantMessage
+    """What one token adds to the reply."""
+    logprobs: ChatLogprobs | None
+    """Null unless asked for."""
+    finish_reason: Finish | None
+    """Null until the choice's last event."""
+
+
+class ChatCompletionChunk(Shape):
+    """One event of a stream."""
+
+    id: str
+    """The same in every event."""
+    object: Literal["chat.completion.chunk"]
+    """The kind of reply."""
+    created: int
+    """Unix time, in seconds."""
+    model: str
+    """The model or adapter that answered."""
+    system_fingerprint: str
+    """Names the server."""
+    choices: list[ChunkChoice]
+    """One; none in the event that has the usage."""
+    usage: NotRequired[Usage]
+    """Only by `stream_options`."""
+
+
+class _Choices:
+    """Writes whole choices, or their pieces in order."""
+
+    def __init__(self, body: ChatRequest) -> None:
+        self.body = body
+        self.opened: set[int] = set()
+
+    def piece(self, chunk: Chunk) -> ChunkChoice:
+        delta: AssistantMessage = {"content": chunk.text}
+        if chunk.index not in self.opened:  # openai's stream helper would join repeated roles
+            self.opened.add(chunk.index)
+            delta["role"] = "assistant"
+        if chunk.reasoning:
+            delta["reasoning"] = delta["reasoning_content"] = chunk.reasoning
+        if chunk.tool_deltas:
+            delta["tool_calls"] = [_call_piece(each) for each in chunk.tool_deltas]
+        logprobs = _logprobs([chunk.token] if chunk.token else []) if self.body.logprobs else None
+        return {"index": chunk.index, "delta": delta, "logprobs": logprobs, "finish_reason": _finish(chunk)}
+
+    def whole(self, reply: Reply) -> ChatChoice:
+        message: AssistantMessage = {"role": "assistant", "content": reply.text}
+        if reply.reasoning:
+            message["reasoning"] = message["reasoning_content"] = reply.reasoning
+        if reply.tool_calls:
+            message["content"] = reply.text or None
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in reply.tool_calls
+            ]
+        logprobs = _logprobs(reply.tokens) if self.body.logprobs else None
+        return {"index": reply.index, "message": message, "logprobs": logprobs, "finish_reason": _finish(reply)}
+
+    def scored_prompt(self, reply: Reply) -> dict[str, Any]:
+        if self.body.prompt_logprobs is None or reply.prompt is None:
+            return {}
+        return {"prompt_logprobs": replies.prompt_logprobs(reply.prompt.tokens, self.body.prompt_logprobs)}
+
+
+def _call_piece(delta: ToolDelta) -> ChatToolCall:
+    piece: ChatToolCall = {"index": delta.index, "function": {"arguments": delta.arguments}}
+    if delta.id is not None and delta.name is not None:
+        piece["id"], piece["type"], piece["function"]["name"] = delta.id, "function", delta.name
+    return piece
+
+
+def _logprobs(tokens: Sequence[Token]) -> ChatLogprobs:
+    return {"content": [replies.token_logprob(token) for token in tokens]}
+
+
+def _finish(part: Chunk | Reply) -> Finish | None:
+    if part.finish is None:
+        return None
+    return "tool_calls" if part.called_tools else replies.finish_reason(part.finish)
+
+
+async def chat(call: Call) -> Response | EventStream:
+    body = await call.body(ChatRequest)
+    body.check()
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidRequest("needs `logprobs` to be true", field="top_logprobs")
+    target = await call.catalog.find(body.model)
+    limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+    own = {
+        "max_tokens": getattr(body, limit),
+        "top_logprobs": body.top_logprobs,
+        "prompt_logprobs": body.prompt_logprobs,
+    }
+    spellings = {"prompt": "messages", "max_tokens": limit} | {
+        f"tools[{index}].{name}": f"tools[{index}].function.{name}"
+        for index in range(len(body.tools))
+        for name in ("name", "parameters")
+    }
+    generation = await call.generate(target.service, body.request(target, [body.chat()], own, spellings, body.n))
+    kind = "chat.completion.chunk" if body.stream else "chat.completion"
+    head, choices = replies.heading("chatcmpl-", kind, target.name), _Choices(body)
+    if body.stream:
+        return replies.stream_choices(generation, head, choices.piece, body.stream_options)
+    return await replies.whole_choices(generation, head, choices.whole, choices.scored_prompt)

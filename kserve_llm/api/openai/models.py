@@ -1,0 +1,72 @@
+"""GET /v1/models. KServe's V1 protocol has the same paths, so each reply has the keys of both."""
+
+import time
+from typing import Literal
+
+from kserve_llm.api.openai.replies import Shape
+from kserve_llm.api.routing import Call
+from kserve_llm.service.generate import Service
+
+_STARTED = int(time.time())
+
+
+class ModelCard(Shape):
+    """A model, an alias or an adapter."""
+
+    id: str
+    """What a request gives as `model`."""
+    object: Literal["model"]
+    """The kind of reply."""
+    created: int
+    """When the server started, in Unix time."""
+    owned_by: str
+    """Names the server."""
+    root: str
+    """The name behind an alias; otherwise the id."""
+    parent: str | None
+    """An adapter's base model."""
+    max_model_len: int | None
+    """Most tokens in a prompt plus its reply. Null while loading."""
+    name: str
+    """KServe's name for the id."""
+    ready: bool
+    """Whether it takes requests."""
+
+
+class ModelList(Shape):
+    """The models, then their adapters."""
+
+    object: Literal["list"]
+    """The kind of reply."""
+    data: list[ModelCard]
+    """OpenAI's list."""
+    models: list[str]
+    """KServe's list."""
+
+
+def _card(service: Service, name: str, adapter: bool) -> ModelCard:
+    return {
+        "id": name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "kserve-llm",
+        "root": name if adapter else service.name,
+        "parent": service.name if adapter else None,
+        "max_model_len": service.info.max_model_len if service.ready else None,
+        "name": name,
+        "ready": service.ready,
+    }
+
+
+async def list_models(call: Call) -> ModelList:
+    services = call.catalog.services
+    cards = [_card(each, name, False) for each in services for name in (each.name, *each.config.model_alias)]
+    cards = [card for card in cards if card["id"] != "*"]
+    cards += [_card(each, adapter.name, True) for each in services for adapter in await each.adapters.cards()]
+    return {"object": "list", "data": cards, "models": [card["id"] for card in cards]}
+
+
+async def show_model(call: Call) -> ModelCard:
+    target = await call.catalog.find(call.path["name"])
+    target.service.require_ready()
+    return _card(target.service, call.path["name"], bool(target.adapters))

@@ -1,0 +1,210 @@
+"""What the routes' replies have in common: errors, usage, logprobs, and how choices are sent."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import orjson
+from pydantic import ConfigDict, with_config
+from starlette.responses import Response
+from typing_extensions import TypedDict
+
+from kserve_llm.api.body import Answer
+from kserve_llm.api.openai.fields import StreamOptions
+from kserve_llm.api.routing import Dialect, json_response
+from kserve_llm.api.sse import DONE, EventStream, event
+from kserve_llm.errors import RequestError
+from kserve_llm.service.generation import Generation
+from kserve_llm.service.request import Chunk, Reply, Token
+from kserve_llm.types import FinishReason
+
+_INLINE_TOKENS = 256  # more logprobs than this are written on a thread
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    424: "server_error",
+    429: "rate_limit_error",
+}
+
+
+@with_config(ConfigDict(use_attribute_docstrings=True))
+class Shape(TypedDict):
+    """A reply or a part of one. A plain dict, since a model for each token would cost too much."""
+
+
+class ErrorDetail(Answer):
+    """Why a request was refused or failed."""
+
+    message: str
+    """What went wrong, for a person."""
+    type: str
+    """The kind of error, such as `invalid_request_error`."""
+    param: str | None
+    """The field at fault."""
+    code: str | None
+    """Such as `context_length_exceeded` or `model_not_found`."""
+
+
+class OpenAIError(Answer):
+    """The body of every error, and of the `error` event that ends a stream which fails."""
+
+    error: ErrorDetail
+    """Why the request was refused or failed."""
+
+
+def _render_error(error: RequestError) -> tuple[int, Any]:
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
+    detail = {"message": str(error), "type": kind, "param": error.field, "code": error.code}
+    return 400 if error.status == 422 else error.status, {"error": detail}
+
+
+OPENAI = Dialect("openai", OpenAIError, _render_error)
+
+
+class PromptTokensDetails(Shape):
+    cached_tokens: int
+    """Prompt tokens that came from the prefix cache."""
+
+
+class Usage(Shape):
+    prompt_tokens: int
+    """Each prompt counts once, however many choices it has."""
+    completion_tokens: int
+    """Over all choices."""
+    total_tokens: int
+    """The two together."""
+    prompt_tokens_details: PromptTokensDetails
+    """What the cache saved."""
+
+
+class Alternative(Shape):
+    token: str
+    """Its text, or `bytes:` and escapes where it is part of a character."""
+    logprob: float
+    """The model's own, before temperature, penalties and masks. At least -9999."""
+    bytes: list[int]
+    """Its own bytes."""
+
+
+class TokenLogprob(Shape):
+    token: str
+    """Its text, or `bytes:` and escapes where it is part of a character."""
+    logprob: float
+    """The model's own, before temperature, penalties and masks. At least -9999."""
+    bytes: list[int]
+    """Its own bytes."""
+    top_logprobs: list[Alternative]
+    """The likeliest tokens in its place."""
+
+
+class RankedLogprob(Shape):
+    logprob: float | None
+    """The model's own."""
+    rank: int | None
+    """1 for the likeliest token. Null for a prompt's token that is not among the alternatives."""
+    decoded_token: str
+    """Its text."""
+
+
+PromptLogprobs = list[dict[str, RankedLogprob] | None]
+
+
+def token_name(token: Token) -> str:
+    try:
+        return token.raw.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.raw)
+
+
+def token_logprob(token: Token) -> TokenLogprob:
+    top: list[Alternative] = [
+        {"token": token_name(each), "logprob": each.logprob or 0.0, "bytes": list(each.raw)} for each in token.top
+    ]
+    return {"token": token_name(token), "logprob": token.logprob or 0.0, "bytes": list(token.raw), "top_logprobs": top}
+
+
+def prompt_logprobs(tokens: Sequence[Token], alternatives: int) -> PromptLogprobs:
+    def by_id(token: Token) -> dict[str, RankedLogprob]:
+        return {
+            str(each.id): {"logprob": each.logprob, "rank": rank or None, "decoded_token": token_name(each)}
+            for rank, each in enumerate((token, *token.top[:alternatives]))
+        }
+
+    return [None, *map(by_id, tokens[1:])]
+
+
+def finish_reason(finish: FinishReason) -> Literal["stop", "length"]:
+    return "length" if finish is FinishReason.LENGTH else "stop"
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(16)
+
+
+def heading(prefix: str, kind: str, model: str) -> dict[str, Any]:
+    created = int(time.time())
+    return {
+        "id": new_id(prefix),
+        "object": kind,
+        "created": created,
+        "model": model,
+        "system_fingerprint": "kserve-llm",
+    }
+
+
+def _usage(generation: Generation, completion_tokens: int) -> Usage:
+    return {
+        "prompt_tokens": generation.prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": generation.prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
+    }
+
+
+def stream_choices(
+    generation: Generation, head: Mapping[str, Any], choice: Callable[[Chunk], Any], options: StreamOptions
+) -> EventStream:
+    """An event for each token."""
+    continuous, sent = options.include_usage and options.continuous_usage_stats, 0
+
+    def write(chunks: list[Chunk]) -> bytes:
+        nonlocal sent
+        events = []
+        for chunk in chunks:
+            payload = {**head, "choices": [choice(chunk)]}
+            if continuous:
+                sent += chunk.token is not None
+                payload["usage"] = _usage(generation, sent)
+            events.append(event(payload))
+        return b"".join(events)
+
+    async def writes() -> AsyncIterator[bytes]:
+        echoes = generation.request.describe_prompt
+        async for chunks in generation:
+            large = echoes and any(chunk.prompt for chunk in chunks)
+            yield await asyncio.to_thread(write, chunks) if large else write(chunks)
+        usage = _usage(generation, generation.completion_tokens)
+        yield (event({**head, "choices": [], "usage": usage}) if options.include_usage else b"") + DONE
+
+    return EventStream(writes())
+
+
+async def whole_choices(
+    generation: Generation,
+    head: Mapping[str, Any],
+    choice: Callable[[Reply], Any],
+    extra: Callable[[Reply], Mapping[str, Any]] = lambda _: {},
+) -> Response:
+    """`extra` gives more top-level fields, from the first choice."""
+    replies = await generation.collect()
+    usage = _usage(generation, generation.completion_tokens)
+
+    def write() -> Response:
+        # orjson keeps the GIL until it returns, so it gets one choice at a time.
+        choices = [orjson.Fragment(orjson.dumps(choice(reply))) for reply in replies]
+        return json_response({**head, "choices": choices, "usage": usage, **extra(replies[0])})
+
+    tokens = sum(len(reply.tokens) + (len(reply.prompt.tokens) if reply.prompt else 0) for reply in replies)
+    return write() if tokens <= _INLINE_TOKENS else await asyncio.to_thread(write)

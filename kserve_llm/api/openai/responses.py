@@ -1,0 +1,250 @@
+"""POST /v1/responses, without state: each request carries its whole conversation."""
+
+import time
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Discriminator, Field, Tag
+from starlette.responses import Response
+
+from kserve_llm.api.body import Int, List, Schema
+from kserve_llm.api.constraints import constraint_from_format
+from kserve_llm.api.openai.fields import GenerationFields, Off
+from kserve_llm.api.openai.messages import Content, FunctionDefinition, template_role, text_of
+from kserve_llm.api.openai.output import ModelResponse, Output
+from kserve_llm.api.openai.replies import new_id
+from kserve_llm.api.routing import Call, json_response
+from kserve_llm.api.sse import EventStream
+from kserve_llm.errors import InvalidRequest
+from kserve_llm.service.generation import Generation
+from kserve_llm.service.request import Chat, Constraint, Message, ToolCall
+
+
+class InputItem(Schema):
+    id: str | None = None
+    """From an earlier response; no effect."""
+    status: str | None = None
+    """From an earlier response; no effect."""
+
+
+class InputMessage(InputItem):
+    """One turn of the conversation."""
+
+    type: Literal["message"] = "message"
+    """The kind of item."""
+    role: Literal["system", "developer", "user", "assistant"]
+    """`developer` is rendered as `system`."""
+    content: Content
+    """A text, or text parts, which are joined by line breaks."""
+    phase: str | None = None
+    """From an earlier response; no effect."""
+
+
+class InputCall(InputItem):
+    """A call of an earlier response."""
+
+    type: Literal["function_call"]
+    """The kind of item."""
+    call_id: str
+    """Ties the call to its output."""
+    name: str
+    """The function."""
+    arguments: str
+    """A string of JSON."""
+    parsed_arguments: Any = None
+    """From an earlier response; no effect."""
+
+
+class InputCallOutput(InputItem):
+    """The result of a call."""
+
+    type: Literal["function_call_output"]
+    """The kind of item."""
+    call_id: str
+    """The call that this answers."""
+    output: Content
+    """A text, or text parts."""
+
+
+class ReasoningPart(Schema):
+    """A part of an earlier response's thinking."""
+
+    type: Literal["reasoning_text", "summary_text"]
+    """The kind of part."""
+    text: str
+    """The text."""
+
+
+class InputReasoning(InputItem):
+    """An earlier response's thinking, for templates that write it."""
+
+    type: Literal["reasoning"]
+    """The kind of item."""
+    content: List[ReasoningPart] = Field(default_factory=list)
+    """The thinking."""
+    summary: List[ReasoningPart] = Field(default_factory=list)
+    """Stands in where there is no content."""
+
+
+def _item_type(item: Any) -> str:
+    return str(item.get("type") or "message") if isinstance(item, dict) else "message"
+
+
+Item = Annotated[
+    Annotated[InputMessage, Tag("message")]
+    | Annotated[InputCall, Tag("function_call")]
+    | Annotated[InputCallOutput, Tag("function_call_output")]
+    | Annotated[InputReasoning, Tag("reasoning")],
+    Discriminator(
+        _item_type,
+        custom_error_type="item_type",
+        custom_error_message="must have the type message, function_call, function_call_output or reasoning",
+    ),
+]
+
+
+class ToolType(Schema):
+    type: Literal["function"]
+    """Only functions are supported."""
+
+
+class FunctionTool(FunctionDefinition, ToolType):  # the type is checked first
+    """A function that the model may call, or in `tool_choice` the name of one."""
+
+
+class TextOptions(Schema):
+    """The form of the text."""
+
+    format: dict[str, Any] | None = None
+    """Its type is text, json_object, or json_schema with a `schema`."""
+    verbosity: Literal["medium"] = "medium"
+    """Not supported."""
+
+
+class ReasoningOptions(Schema):
+    """An effort is not supported: `chat_template_kwargs` sets what the model's template offers."""
+
+    summary: Literal["auto"] = "auto"
+    """No summary is written: the thinking comes whole."""
+
+
+class ResponseRequest(GenerationFields):
+    """Answer a conversation. Nothing is stored, so `previous_response_id` and `conversation` are refused."""
+
+    input: str | List[Item]
+    """A user's text, or the conversation so far."""
+    instructions: str | None = None
+    """A system message, put first."""
+    max_tokens: Int | None = Field(None, alias="max_output_tokens")
+    """Most tokens in the response, by default the rest of the context."""
+    text: TextOptions = TextOptions()
+    """The form of the text."""
+    tools: List[FunctionTool] = Field(default_factory=list)
+    """Functions that the model may call."""
+    tool_choice: Literal["none", "auto", "required"] | FunctionTool = "auto"
+    """Whether the response is a call, or which function it calls."""
+    parallel_tool_calls: bool = True
+    """Allow more than one call in a response."""
+    include: List[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = Field(default_factory=list)
+    """The first gives the text's logprobs. The second has no effect: thinking comes in the clear."""
+    top_logprobs: Int | None = None
+    """Give the text's logprobs, with this many alternatives."""
+    truncation: Literal["auto", "disabled"] = "disabled"
+    """`auto` drops the first tokens of a prompt that does not fit."""
+    reasoning: ReasoningOptions | None = None
+    """No effect, and an effort is refused."""
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """More variables for the chat template, such as `enable_thinking`."""
+    background: Off = False
+    """Not supported."""
+
+    def constraint(self) -> Constraint | None:
+        own, other = constraint_from_format(self.text.format, "text.format"), super().constraint()
+        if own and other:
+            raise InvalidRequest("cannot be combined with `text.format`", field=other.field)
+        return own or other
+
+    def chat(self) -> Chat:
+        system = [Message("system", self.instructions)] if self.instructions else []
+        turns = [Message("user", self.input)] if isinstance(self.input, str) else _messages(self.input)
+        return Chat(
+            messages=system + turns,
+            tools=[tool.tool() for tool in self.tools],
+            tool_choice=self.tool_choice.tool() if isinstance(self.tool_choice, FunctionTool) else self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            template_kwargs=self.chat_template_kwargs,
+        )
+
+
+def _messages(items: list[Item]) -> list[Message]:
+    """An assistant's thinking, text and calls are separate items here, and one message in a template."""
+    messages: list[Message] = []
+    calls: list[ToolCall] = []  # of the last message
+    for item in items:
+        last = messages[-1] if messages and messages[-1].role == "assistant" else None
+        if isinstance(item, InputCallOutput):
+            messages.append(Message("tool", text_of(item.output), tool_call_id=item.call_id))
+        elif isinstance(item, InputReasoning):
+            thinking = "\n".join(part.text for part in item.content or item.summary)
+            messages.append(Message("assistant", reasoning=thinking))
+        elif isinstance(item, InputCall):
+            if not (last and last.tool_calls):
+                calls = []
+                messages.append(replace(messages.pop() if last else Message("assistant"), tool_calls=calls))
+            calls.append(ToolCall(item.call_id, item.name, item.arguments))
+        elif item.role == "assistant" and last and not last.content:
+            messages[-1] = replace(last, content=text_of(item.content))
+        else:
+            messages.append(Message(template_role(item.role), text_of(item.content)))
+    return messages
+
+
+def _opening(body: ResponseRequest, model: str, generation: Generation) -> ModelResponse:
+    choice = body.tool_choice
+    return {
+        "id": new_id("resp_"),
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": model,
+        "status": "in_progress",
+        "error": None,
+        "incomplete_details": None,
+        "output": [],
+        "usage": None,
+        "instructions": body.instructions,
+        "max_output_tokens": body.max_tokens,
+        "temperature": generation.parameters.temperature,
+        "top_p": generation.parameters.top_p,
+        "text": {"format": body.text.format or {"type": "text"}},
+        "tools": [tool.model_dump() for tool in body.tools],
+        "tool_choice": choice if isinstance(choice, str) else {"type": "function", "name": choice.name},
+        "parallel_tool_calls": body.parallel_tool_calls,
+        "truncation": body.truncation,
+        "metadata": body.metadata or {},
+    }
+
+
+async def respond(call: Call) -> Response | EventStream:
+    body = await call.body(ResponseRequest)
+    target = await call.catalog.find(body.model)
+    own = {"top_logprobs": body.top_logprobs}
+    if body.truncation == "auto" and body.truncate is None:
+        own["truncate"] = -1
+    spellings = {"prompt": "input", "messages": "input", "max_tokens": "max_output_tokens"}
+    generation = await call.generate(target.service, body.request(target, [body.chat()], own, spellings))
+    logprobs = bool(body.top_logprobs) or "message.output_text.logprobs" in body.include
+    output = Output(_opening(body, target.name, generation), generation, logprobs, body.stream)
+
+    async def writes() -> AsyncIterator[bytes]:
+        yield output.written()
+        async for chunks in generation:
+            for chunk in chunks:
+                output.add(chunk)
+            yield output.written()
+
+    if body.stream:
+        return EventStream(writes())
+    async for _ in writes():
+        pass
+    return json_response(output.response)

@@ -1,0 +1,115 @@
+"""vLLM's tokenizer routes."""
+
+import asyncio
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from kserve_llm.api.body import Int, List, Schema
+from kserve_llm.api.openai.messages import ChatMessage, ConversationFields
+from kserve_llm.api.openai.replies import Shape
+from kserve_llm.api.routing import Call
+from kserve_llm.api.tgi import routes as tgi
+from kserve_llm.errors import InvalidRequest
+
+
+class _TgiOrNot(BaseModel):
+    inputs: Any = None
+
+
+class PromptToTokenize(ConversationFields):
+    """A text as completions would tokenize it, or a conversation as chats would."""
+
+    model: str | None = None
+    """Whose tokenizer to use, by default the base model's."""
+    prompt: str | None = None
+    """A text, in place of `messages`."""
+    messages: List[ChatMessage] = Field(default_factory=list)
+    """A conversation, in place of `prompt`."""
+    add_special_tokens: bool | None = None
+    """Let the tokenizer add its BOS. By default it does for text, and not for chats."""
+    return_token_strs: bool = False
+    """Give each token as the vocabulary spells it."""
+
+
+class Tokenized(Shape):
+    """A prompt's tokens."""
+
+    tokens: list[int]
+    """Their ids."""
+    count: int
+    """How many there are."""
+    max_model_len: int
+    """Most tokens in a prompt plus its reply."""
+    token_strs: list[str] | None
+    """Null unless asked for."""
+
+
+class DetokenizeRequest(Schema):
+    """Token ids to turn into text."""
+
+    model: str | None = None
+    """Whose tokenizer to use, by default the base model's."""
+    tokens: List[Int]
+    """The ids."""
+
+
+class Detokenized(Shape):
+    """The text of some tokens."""
+
+    prompt: str
+    """With the special tokens written out."""
+
+
+class TokenizerInfo(Shape):
+    """The base model's tokenizer."""
+
+    tokenizer_class: str
+    """Its class in transformers."""
+    bos_token: str | None
+    """Starts a sequence."""
+    eos_token: str | None
+    """Ends a sequence."""
+    pad_token: str | None
+    """Pads a sequence."""
+    chat_template: str | None
+    """The template that chats use."""
+
+
+async def tokenize(call: Call) -> Any:
+    if (await call.body(_TgiOrNot)).inputs is not None:
+        return await tgi.tokenize(call)
+    body = await call.body(PromptToTokenize)
+    for_chat = [name for name in ConversationFields.model_fields if name in body.model_fields_set]
+    if body.prompt is not None and for_chat:
+        raise InvalidRequest("cannot be combined with `prompt`", field=for_chat[0])
+    if body.prompt is None and "messages" not in for_chat:
+        raise InvalidRequest("is required, or else `messages` or `inputs`", field="prompt")
+    service = (await call.catalog.find(body.model)).service
+    ids = await service.tokenize(body.chat() if body.prompt is None else body.prompt, body.add_special_tokens)
+    spell = service.prompts.tokenizer.convert_ids_to_tokens
+    strings = await asyncio.to_thread(spell, ids) if body.return_token_strs else None
+    return Tokenized(tokens=ids, count=len(ids), max_model_len=service.info.max_model_len, token_strs=strings)
+
+
+async def detokenize(call: Call) -> Detokenized:
+    body = await call.body(DetokenizeRequest)
+    service = (await call.catalog.find(body.model)).service
+    try:
+        return {"prompt": await service.detokenize(body.tokens)}
+    except InvalidRequest as error:
+        error.field = "tokens"
+        raise
+
+
+async def tokenizer_info(call: Call) -> TokenizerInfo:
+    service = call.catalog.default
+    service.require_ready()
+    tokenizer = service.prompts.tokenizer
+    return {
+        "tokenizer_class": type(tokenizer).__name__,
+        "bos_token": tokenizer.bos_token,
+        "eos_token": tokenizer.eos_token,
+        "pad_token": tokenizer.pad_token,
+        "chat_template": service.prompts.template(),
+    }
