@@ -95,17 +95,21 @@ class AdapterStore:
         """Several are merged. The result is resident until the lease is released."""
         return await self._acquire([(await self._require(ref), ref.weight) for ref in refs])
 
-    async def load(self, name: str, path: str | None = None) -> None:
-        """Make an adapter resident. With a `path`, the name then means that adapter, unless it fails to load."""
-        if path is None and name not in self._sources.named:
-            path = self._sources.preloads.get(name)
-        if path is None:
-            self._forget_downloads(name)
-            return (await self.acquire([AdapterRef(name)])).release()
+    async def load(self, name: str) -> None:
+        """Make an adapter resident ahead of its first request."""
+        if name in self._sources.preloads and name not in self._sources.named:
+            return await self.load_as(name, self._sources.preloads[name], replace_existing=True)
+        self._forget_downloads(name)
+        (await self.acquire([AdapterRef(name)])).release()
+
+    async def load_as(self, name: str, path: str, *, replace_existing: bool) -> None:
+        """Make the adapter at `path` resident, and only if that works, give it a name."""
         if len(name) > 255 or not all(map(is_name, name.split("/"))):
             raise InvalidRequest("must be printable, at most 255 characters, and not like a path", field="lora_name")
         if name not in self._sources.named and len(self._sources.named) >= _REMEMBERED:
             raise InvalidRequest(f"at most {_REMEMBERED} adapters may be given names: unload some")
+        if not replace_existing and name in self._sources.named:
+            raise InvalidRequest("names an adapter already: set `load_inplace` to replace it", field="lora_name")
         place = await asyncio.to_thread(self._sources.allowed_place, path)
         versions = await asyncio.to_thread(place.versions) if place else {}
         if not versions and self._sources.on_hub(path, None):
@@ -121,7 +125,7 @@ class AdapterStore:
         self._sources.named[name] = place
 
     async def unload(self, name: str) -> None:
-        """Free an adapter once its requests have finished, and forget its name if `load` gave it."""
+        """Free an adapter once its requests have finished, and forget its name if `load_as` gave it."""
         if self._sources.named.pop(name, None) is None and not self._forget_downloads(name):
             name = (await self._require(AdapterRef(name, source="local"))).name
         self._residency.unload(name)
@@ -174,7 +178,10 @@ class AdapterStore:
 
     def _forget_downloads(self, repository: str) -> bool:
         """The hub is then asked again, and may have a newer commit."""
-        return any([self._downloads.pop(address) for address in [*self._downloads] if address[0] == repository])
+        addresses = [address for address in self._downloads if address[0] == repository]
+        for address in addresses:
+            del self._downloads[address]
+        return bool(addresses)
 
     async def _acquire(self, members: list[tuple[Found, float]]) -> Lease:
         parts, values = [], 0
