@@ -45,7 +45,7 @@ class Engine:
         self.info = info = runner.info
         self._stats = Stats()
         self.scheduler = Scheduler(info, self._stats, runner.release)
-        self._config = config
+        self.config = config
         self._run_ahead = info.paged and (info.device != "cpu" if run_ahead is None else run_ahead)
         self._grammars = Grammars(info.folder, info.vocab_size, info.eos_token_ids, config.trust_remote_code)
         self._processors = Processors(config.logits_processors, info.folder, config.trust_remote_code)
@@ -61,7 +61,7 @@ class Engine:
     def stats(self) -> Stats:
         running, waiting, pool = self.scheduler.running, self.scheduler.waiting, self.scheduler.pool
         stats = replace(self._stats, running=len(running), waiting=len(waiting), used_blocks=pool.size - pool.free)
-        if self._config.serves_adapters:
+        if self.config.serves_adapters:
             stats.running_adapters, stats.waiting_adapters = (
                 frozenset(each.job.adapter for each in group if each.job.adapter) for group in (running, waiting)
             )
@@ -78,7 +78,7 @@ class Engine:
                     sequence.guide = self._grammars.compile(job.grammar)
                 if job.processors:
                     sequence.chain = self._processors.start(job.processors, job.prompt)
-                elif self._config.speculation and self.info.paged:
+                elif self.config.speculation and self.info.paged:
                     sequence.drafter = Drafter()
             except Exception as error:
                 self._fail(sequence, error)
@@ -245,7 +245,7 @@ class Engine:
 
     def _abandon(self, spans: list[Span], error: Exception) -> None:
         """A failed step costs the sequences in it, unless the device is lost, which raises."""
-        if self._config.tensor_parallel_size > 1:  # the ranks are out of step
+        if self.config.tensor_parallel_size > 1:  # the ranks are out of step
             raise error
         if self.info.device != "cpu":
             torch.cuda.synchronize(self.info.device)  # a sticky error comes again here

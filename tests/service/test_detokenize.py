@@ -34,8 +34,8 @@ def test_a_reply_continues_its_prompt_wherever_the_prompt_ends(pair, pieces, cut
 
 def test_a_token_inside_a_character_has_its_own_bytes_and_no_text(pair):
     tokenizer, vocabulary = pair
-    tokens = describe(vocabulary, tokenizer.encode("a🦊"))[-3:]
-    assert [token.text for token in tokens] == ["", "", "🦊"]
+    tokens = describe(vocabulary, tokenizer.encode("a🦊"))[len(tokenizer.encode("a")) :]
+    assert [token.text for token in tokens] in (["", "", "🦊"], ["", "", "", "🦊"])
     assert b"".join(token.raw for token in tokens) == "🦊".encode()
 
 

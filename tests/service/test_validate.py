@@ -1,0 +1,87 @@
+import codecs
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from kserve_llm.config import Config, parse_size
+from kserve_llm.errors import InvalidRequest, StartupError
+from kserve_llm.service import validate
+from kserve_llm.service.request import Parameters
+
+INFO = SimpleNamespace(max_model_len=100, num_blocks=50)
+
+
+def sampling(asked, default=None, prompt_tokens=10, info=INFO):
+    return validate.sampling_for(validate.merged(asked, Parameters(max_tokens=default)), asked, prompt_tokens, info)
+
+
+@pytest.mark.parametrize(
+    ("asked", "default", "prompt_tokens", "expected"),
+    [
+        (Parameters(), None, 10, 90),
+        (Parameters(), 20, 10, 20),
+        (Parameters(), 20, 95, 5),
+        (Parameters(min_tokens=30), 20, 10, 30),
+        (Parameters(max_tokens=90), 20, 10, 90),
+        (Parameters(max_tokens=0), 20, 100, 0),
+    ],
+)
+def test_a_default_token_limit_gives_way(asked, default, prompt_tokens, expected):
+    assert sampling(asked, default, prompt_tokens).max_tokens == expected
+
+
+@pytest.mark.parametrize(
+    ("asked", "prompt_tokens", "blocks", "message"),
+    [
+        (Parameters(max_tokens=91), 10, 50, "`max_tokens` must be at most 90, got 91"),
+        (Parameters(min_tokens=91), 10, 50, "`min_tokens` must be at most 90, got 91"),
+        (Parameters(max_tokens=3, min_tokens=4), 10, 50, "`min_tokens` must be at most the token limit, 3, got 4"),
+        (Parameters(), 100, 50, "`prompt` has 100 tokens, but the model's context holds 100"),
+        (Parameters(max_tokens=30), 10, 2, r"at most 22, got 30: .* the KV cache \(--kv_cache_size\) holds 32"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_the_limit(asked, prompt_tokens, blocks, message):
+    with pytest.raises(InvalidRequest, match=message):
+        sampling(asked, prompt_tokens=prompt_tokens, info=SimpleNamespace(max_model_len=100, num_blocks=blocks))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+def test_generation_defaults_load_as_editors_save_them(tmp_path, encoding):
+    path = tmp_path / "defaults.json"
+    path.write_bytes(codecs.encode('{\r\n"max_new_tokens": 7, "stop": "é", "top_p": null\r\n}\r\n', encoding))
+    defaults = validate.operator_defaults(Config(generation_defaults=str(path)))
+    assert replace(defaults, stop=list(defaults.stop)) == Parameters(max_tokens=7, stop=["é"])
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ('{"temprature": 1}', "has no 'temprature'"),
+        ('{"top_p": 2}', "`top_p` must be from 0 to 1"),
+        ('{"top_k": "many"}', "`top_k`"),
+        ("{temperature: 1}", "line 1 column 2"),
+        ("missing.json", "cannot read missing.json"),
+    ],
+)
+def test_bad_generation_defaults_stop_the_start(given, message):
+    with pytest.raises(StartupError, match=message):
+        validate.operator_defaults(Config(generation_defaults=given))
+
+
+def test_a_model_gives_its_sampling_settings_but_not_its_lengths():
+    settings = {"temperature": 0.6, "top_k": 20.0, "top_p": None, "max_new_tokens": 5, "repetition_penalty": -1}
+    assert validate.model_defaults(settings) == Parameters(temperature=0.6, top_k=20)
+    assert validate.model_defaults(settings | {"do_sample": False}).temperature == 0
+
+
+def test_sizes_read_as_kubernetes_writes_them():
+    assert [parse_size(size) for size in (5, "512Mi", "1.5GiB", "2G", " 4 kb")] == [
+        5,
+        2**29,
+        3 * 2**29,
+        2 * 10**9,
+        4000,
+    ]
+    with pytest.raises(StartupError, match="--kv_cache_size must be a size"):
+        Config(kv_cache_size="lots")
