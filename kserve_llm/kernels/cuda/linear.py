@@ -1,0 +1,75 @@
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+"""Linear layers: cuBLAS where it serves, and a Triton matmul for int8 weights, float32 logits and batch invariance."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kserve_llm.kernels.cuda.tiles import cdiv
+from kserve_llm.kernels.reference import ReferenceLinear
+
+BAND = tl.constexpr(8)  # row tiles that run together, and so share each weight tile in the L2 cache
+
+
+class _Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth_bytes: int
+    warps: int
+    stages: int
+
+
+# With few rows the weights' bandwidth is the limit, so tiles are narrow, to occupy every multiprocessor, and deep.
+_FEW, _SOME, _MANY = _Tile(16, 32, 512, 4, 4), _Tile(64, 64, 256, 4, 3), _Tile(128, 128, 128, 8, 3)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _matmul(
+    x, weight, scales, bias, out, rows, columns, depth, x_stride, out_stride,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    band_size = BAND * tl.cdiv(columns, BLOCK_N)
+    band, within = tl.program_id(0) // band_size, tl.program_id(0) % band_size
+    height = tl.minimum(tl.cdiv(rows, BLOCK_M) - band * BAND, BAND)
+    row = (band * BAND + within % height) * BLOCK_M + tl.arange(0, BLOCK_M)
+    column = within // height * BLOCK_N + tl.arange(0, BLOCK_N)
+    step = tl.arange(0, BLOCK_K)
+    x_at = x + row.to(tl.int64)[:, None] * x_stride + step[None, :]
+    weight_at = weight + column.to(tl.int64)[None, :] * depth + step[:, None]
+    result = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for done in range(0, depth, BLOCK_K):
+        left = tl.load(x_at, (row < rows)[:, None] & (step < depth - done)[None, :], 0.0)
+        right = tl.load(weight_at, (column < columns)[None, :] & (step < depth - done)[:, None], 0)
+        result = tl.dot(left, right.to(left.dtype), result, input_precision="ieee")
+        x_at += BLOCK_K
+        weight_at += BLOCK_K
+    if scales is not None:
+        result *= tl.load(scales + column, column < columns, 0.0)[None, :]
+    if bias is not None:
+        result += tl.load(bias + column, column < columns, 0.0).to(tl.float32)[None, :]
+    inside = (row < rows)[:, None] & (column < columns)[None, :]
+    tl.store(out + row.to(tl.int64)[:, None] * out_stride + column[None, :], result, inside)
+
+
+class TritonLinear(ReferenceLinear):
+    def __init__(self, weight: Tensor, bias: Tensor | None, int8: bool, batch_invariant: bool) -> None:
+        super().__init__(weight, bias, int8)
+        self._batch_invariant = batch_invariant
+
+    def __call__(self, x: Tensor, out: Tensor) -> None:
+        x, rows = x.to(self.dtype), len(x)
+        if self.scales is None and out.dtype == self.dtype and not self._batch_invariant:
+            if self.bias is None:
+                torch.mm(x, self.weight.T, out=out)
+            else:
+                torch.addmm(self.bias, x, self.weight.T, out=out)
+            return
+        tile = _SOME if self._batch_invariant or 16 < rows <= 128 else _FEW if rows <= 16 else _MANY
+        _matmul[(cdiv(rows, tile.rows) * cdiv(self.out_features, tile.columns),)](
+            x, self.weight, self.scales, self.bias, out, rows, self.out_features, self.in_features,
+            x.stride(0), out.stride(0), tile.rows, tile.columns, tile.depth_bytes // x.element_size(),
+            num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip

@@ -1,0 +1,35 @@
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+"""What the kernels share.
+
+Whatever changes from step to step is listed in `do_not_specialize`, or Triton would compile a kernel again for a
+count of 1, a multiple of 16, or a buffer that starts elsewhere.
+"""
+
+import triton
+import triton.language as tl
+
+
+def padded(size: int, least: int = 1) -> int:
+    """A block's sides are powers of two, and at least 16 in `tl.dot`."""
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def cdiv(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def count_tiles(tokens: int, sequences: int, rows: int) -> int:
+    """Enough programs for `find_tile`, however the tokens are shared out."""
+    return tokens // rows + sequences
+
+
+@triton.jit
+def find_tile(starts, sequences, tile, ROWS: tl.constexpr):
+    """A tile's sequence, and its first row within it. Sequence i's tiles begin at `starts[i] // ROWS + i`."""
+    begun = tl.zeros([256], tl.int32)
+    for first in range(0, sequences, 256):
+        index = first + tl.arange(0, 256)
+        start = tl.load(starts + index, index < sequences, 0)
+        begun += ((index < sequences) & (start // ROWS + index <= tile)).to(tl.int32)
+    sequence = tl.sum(begun) - 1
+    return sequence, (tile - tl.load(starts + sequence) // ROWS - sequence) * ROWS
