@@ -23,16 +23,15 @@ class Shape(NamedTuple):
 class InputBuffers:
     def __init__(self, max_tokens: int, max_sequences: int, max_model_len: int, device: torch.device) -> None:
         self._max_model_len = max_model_len
-        width = -(-max_model_len // BLOCK_SIZE) + 1  # the engine may hold a block for the token to come
+        width = -(-max_model_len // BLOCK_SIZE)
         # Block tables come last and go up unpadded, so the copy is no longer than this step needs.
         sizes = [max_tokens] * 5 + [max_sequences + 1, max_sequences, max_sequences, max_sequences * width]
         sizes = [-(-size // 16) * 16 for size in sizes]  # kernels are compiled for aligned pointers
         self._fixed_size = sum(sizes[:-1])
         self._all = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
-        self._tokens, self._positions, self._rope_rows, self._cache_slots, self._scored_rows, *by_sequence = (
-            self._all.split(sizes)
-        )
-        self._starts, self._context_lens, self._adapter_slots, self._packed_tables = by_sequence
+        parts = torch.split(self._all, sizes)
+        self._tokens, self._positions, self._rope_rows, self._cache_slots, self._scored_rows = parts[:5]
+        self._starts, self._context_lens, self._adapter_slots, self._packed_tables = parts[5:]
         self._tables = torch.zeros(max_sequences, width, dtype=torch.int32, device=device)
         # The host runs a step ahead of a GPU, so it fills one buffer while the other may still be on its way.
         self._stages = [_Stage(self._all, sizes) for _ in range(2 if device.type == "cuda" else 1)]
@@ -56,7 +55,7 @@ class InputBuffers:
             tokens[rows] = positions[rows] = rope_rows[rows] = context_lens[spare] = 0
             cache_slots[rows] = slots[spare] = -1
             starts[sequences : shape.sequences + 1] = count
-        used = batch.block_tables[:, : self._tables.shape[1]]
+        used = batch.block_tables[:, : self._tables.shape[1]]  # a sequence may hold a block ahead of its tokens
         tables[: used.size] = used.ravel()
 
         stage.upload(self._fixed_size + used.size)

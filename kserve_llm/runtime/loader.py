@@ -99,7 +99,7 @@ class Loader:
             dtype=str(self._dtype).removeprefix("torch."),
             kernels=kernels.name,
             path=network.path,
-            # An all-reduce adds in an order that depends on the size of the batch.
+            # An all-reduce's order depends on the size of the batch, which matters from three terms on.
             batch_invariant=kernels.batch_invariant and network.path == "fused" and rank.count <= 2,
             threads=self._threads * rank.count,
             vocab_size=network.vocab_size,
@@ -202,12 +202,10 @@ def _choose_device(config: EngineConfig, rank: Rank) -> torch.device:
 def _choose_dtype(
     config: EngineConfig, hf_config: Any, checkpoint: Checkpoint | None, device: torch.device
 ) -> torch.dtype:
-    dtype: torch.dtype
     if config.dtype != "auto":
-        dtype = getattr(torch, config.dtype)
-        return dtype
+        return {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}[config.dtype]
     stored = checkpoint.dtype if checkpoint and not model_config.quantization(hf_config) else None
-    dtype = stored or hf_config.dtype
+    dtype: torch.dtype = stored or hf_config.dtype
     if device.type == "cpu":
         return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
     has_bfloat16 = torch.cuda.get_device_capability(device)[0] >= 8

@@ -2,7 +2,6 @@
 
 import bisect
 import logging
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -36,7 +35,6 @@ class _Plan:
         self.hidden, self.inputs = hidden, inputs
         self.result = hidden
         self.replay: Callable[[], None] | None = None
-        self.recurs = False
 
 
 class Stepper:
@@ -60,14 +58,14 @@ class Stepper:
         self._hidden = torch.zeros(
             max_tokens, network.hidden_size, dtype=kernels.activation_dtype, device=kernels.device
         )
-        self._recent: OrderedDict[Shape, _Plan] = OrderedDict()
+        self._recent: dict[Shape, _Plan] = {}  # the least recently used first
         self._captures_recent = False
         self._graphs: dict[Shape, _Plan] = {}
         self._decode_shapes: list[Shape] = []
         self._draft_shapes: list[Shape] = []
 
     def start_capturing(self, rank: Rank) -> None:
-        """Graphs are costly to make, so a few padded shapes are made now. A CPU's tapes are made as shapes recur."""
+        """Graphs are costly to make, so a few padded shapes are made now. A CPU's tapes are made as shapes come."""
         kernels = self._kernels
         if self._network.path != "fused" or not rank.least(kernels.captures, kernels.device):
             return
@@ -83,23 +81,31 @@ class Stepper:
             self._graphs, self._decode_shapes, self._draft_shapes = {}, [], []
 
     def forward(self, batch: Batch) -> Tensor:
+        shape, plan = self._plan(batch)
+        slots = [self._adapters.slot(key) for key in batch.adapters] if self._adapters else -1
+        self._buffers.fill(batch, slots, shape)
+        if self._captures_recent and plan.replay is None:  # recording costs no more than the calls of a plain run
+            self._capture(plan, batch)
+        states = self._run(plan, batch, plan.replay)
+        scored = len(batch.scored_rows)
+        if scored == len(batch.tokens):
+            return states[:scored]
+        return states.index_select(0, self._buffers.scored_rows(scored))
+
+    def _plan(self, batch: Batch) -> tuple[Shape, _Plan]:
         count, sequences = len(batch.tokens), len(batch.context_lens)
-        max_rows = 1 if count == sequences else int(np.diff(batch.starts).max())
+        max_rows = count - sequences + 1  # a bound will do for a tape, and lets more steps share it
+        if max_rows > 1 and not self._captures_recent:
+            max_rows = int(np.diff(batch.starts).max())
         padded = self._decode_shapes if max_rows == 1 else self._draft_shapes if max_rows <= _DRAFT_ROWS else []
         if padded and count <= padded[-1].tokens:
             shape = padded[bisect.bisect_left(padded, (count,))]
-            plan = self._graphs[shape]
-        else:
-            shape = Shape(count, sequences, max_rows)
-            plan = self._recent_plan(shape)
-        slots = [self._adapters.slot(key) for key in batch.adapters] if self._adapters else -1
-        self._buffers.fill(batch, slots, shape)
-        if self._captures_recent and plan.recurs and plan.replay is None:
-            self._capture(plan, batch)
-        states = self._run(plan, batch, plan.replay)
-        if len(batch.scored_rows) == count:
-            return states[:count]
-        return states.index_select(0, self._buffers.scored_rows(len(batch.scored_rows)))
+            return shape, self._graphs[shape]
+        shape = Shape(count, sequences, max_rows)
+        plan = self._recent[shape] = self._recent.pop(shape) if shape in self._recent else self._new_plan(shape)
+        if len(self._recent) > _KEPT_SHAPES:
+            del self._recent[next(iter(self._recent))]
+        return shape, plan
 
     def _run(self, plan: _Plan, batch: Batch, replay: Callable[[], None] | None) -> Tensor:
         self._network.embed(plan.inputs.tokens, plan.hidden)
@@ -113,14 +119,6 @@ class Stepper:
 
     def _new_plan(self, shape: Shape) -> _Plan:
         return _Plan(self._hidden[: shape.tokens], self._buffers.inputs(shape))
-
-    def _recent_plan(self, shape: Shape) -> _Plan:
-        if plan := self._recent.pop(shape, None):
-            plan.recurs = True
-        elif len(self._recent) == _KEPT_SHAPES:
-            self._recent.popitem(last=False)
-        self._recent[shape] = plan = plan or self._new_plan(shape)
-        return plan
 
     def _capture(self, plan: _Plan, batch: Batch) -> None:
         def run() -> None:
@@ -144,15 +142,17 @@ class Stepper:
             self._capture(self._graphs[shape], batch)
 
         # Other inputs than the capture saw, so that a graph which froze one of them is caught.
-        shape = self._decode_shapes[min(2, len(self._decode_shapes) - 1)]
-        count = min(3, shape.tokens, self._blocks)
-        batch = probe_batch([1] * count, self._blocks, first_token=self._network.vocab_size // 2)
-        plan = self._graphs[shape]
+        most = min(3, self._max_tokens)
+        decoding, drafting = [1] * min(most, self._max_sequences, self._blocks), [most]
+        same = [self._replays_faithfully(lengths) for lengths in (decoding, drafting)]  # all ranks run both
+        return None if all(same) else "a replay differs from a plain run"
+
+    def _replays_faithfully(self, lengths: list[int]) -> bool:
+        batch = probe_batch(lengths, self._blocks, first_token=self._network.vocab_size // 2)
+        shape, plan = self._plan(batch)
         self._buffers.fill(batch, -1, shape)
-        replayed, plain = (self._run(plan, batch, replay)[:count].float().clone() for replay in (plan.replay, None))
-        if not (replayed - plain).norm() <= 0.01 * plain.norm():
-            return "a replay differs from a plain run"
-        return None
+        replayed, plain = (self._run(plan, batch, way)[: sum(lengths)].float().clone() for way in (plan.replay, None))
+        return bool((replayed - plain).norm() <= 0.01 * plain.norm())
 
 
 def probe_batch(lengths: list[int], blocks: int, first_token: int = 0) -> Batch:
@@ -164,7 +164,7 @@ def probe_batch(lengths: list[int], blocks: int, first_token: int = 0) -> Batch:
     tables = np.arange(sequences * width, dtype=np.int32).reshape(sequences, width) % blocks
     starts = np.cumsum([0, *lengths], dtype=np.int32)
     return Batch(
-        tokens=(first_token + owners % 3).astype(np.int32),
+        tokens=(first_token + (owners + positions) % 3).astype(np.int32),
         positions=positions,
         cache_slots=tables[owners, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE,
         starts=starts,

@@ -19,7 +19,7 @@ def load_on(kernels, model, **settings):
     try:
         runner = load(model, kernels=kernels, **settings)
     except StartupError as error:
-        if "--kernels" not in str(error):
+        if "does not report" not in str(error):  # only a processor that lacks the instructions is excused
             raise
         pytest.skip(str(error))
     assert runner.info.path == "fused"

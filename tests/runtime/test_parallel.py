@@ -45,7 +45,11 @@ def test_two_ranks_match_one(tmp_path, family, settings):
     model = save_family(tmp_path, family, **settings)
     one = load(model)
     with contextlib.closing(load(model, tensor_parallel_size=2)) as two:
-        assert largest_error(runner_logprobs(two, PROMPTS), runner_logprobs(one, PROMPTS)) < 1e-4
+        together = runner_logprobs(two, PROMPTS)
+        assert largest_error(together, runner_logprobs(one, PROMPTS)) < 1e-4
+        assert two.info.batch_invariant == one.info.batch_invariant
+        if two.info.batch_invariant:
+            assert torch.equal(runner_logprobs(two, PROMPTS[:1], chunk=7)[0], together[0])
 
         batch = make_batch([(0, [5, -2], 0, [0])], drawn=torch.tensor([9, 70]))
         ours, expected = (runner.logits(runner.forward(batch), [None] * 2) for runner in (two, one))

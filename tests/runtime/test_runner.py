@@ -1,6 +1,9 @@
 """Static buffers, padding and replays give what a plain run gives."""
 
 import logging
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from kserve_llm.kernels.reference import Kernels
 from kserve_llm.runtime import loader, stepper
 from kserve_llm.types import AdapterSpec
 from tests.support.runner import largest_error, load, make_batch, random_prompts, reference_logprobs, runner_logprobs
+from tests.support.shared import ROOT
 
 PROMPTS = random_prompts([50, 9, 1, 30, 17])
 
@@ -70,16 +74,17 @@ def test_tokens_that_the_host_has_not_seen_come_from_the_last_draw(tiny_model, e
     assert largest_error(logprobs, [expected[1][5], expected[3][3], expected[3][4]]) < 1e-4
 
 
-def test_a_cpu_captures_the_shapes_that_recur_and_keeps_few(load_on, expected, monkeypatch):
+def test_a_cpu_captures_each_shape_and_keeps_the_latest(load_on, expected, monkeypatch):
     monkeypatch.setattr(stepper, "_KEPT_SHAPES", 2)
     kernels = Capturing("tape")
     runner = load_on(kernels)
 
     def step(tokens):
         runner.forward(make_batch([(0, [5] * tokens, 0, [0])]))
-        return kernels.captured, kernels.replays
+        return kernels.captured
 
-    assert [step(tokens) for tokens in (1, 1, 1, 2, 3, 1, 1)] == [(0, 0), (1, 1), *[(1, 2)] * 4, (2, 3)]
+    assert [step(tokens) for tokens in (1, 1, 2, 1, 3, 1, 2)] == [1, 1, 2, 2, 3, 3, 4]
+    assert kernels.replays == 7
     assert largest_error(runner_logprobs(runner, PROMPTS, chunk=4, decode=10), expected) < 1e-4
 
 
@@ -110,6 +115,20 @@ def test_graphs_that_fail_their_check_are_not_used(load_on, expected, caplog, fa
         runner = load_on(kernels, max_num_seqs=8)
     assert "CUDA GRAPHS ARE OFF" in caplog.text
     assert largest_error(runner_logprobs(runner, PROMPTS), expected) < 1e-4
+
+
+@pytest.mark.triton
+def test_the_interpreted_triton_kernels_run_on_the_padded_buffers(tiny_model):
+    pytest.importorskip("triton")
+    script = f"""
+from tests.support.runner import largest_error, load, random_prompts, runner_logprobs
+prompts = random_prompts([19, 6, 4])
+runner = load({tiny_model!r}, kernels="triton", max_num_seqs=4, max_num_batched_tokens=32)
+assert runner.info.kernels == "triton" and runner._stepper._graphs
+plain = load({tiny_model!r}, kernels="reference")
+assert largest_error(runner_logprobs(runner, prompts), runner_logprobs(plain, prompts)) < 1e-4
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
 
 
 def test_adapters_are_refused_where_none_were_configured(tiny_model):
