@@ -1,0 +1,48 @@
+# docker build --target cpu  --build-arg TORCH_INDEX=URL -t kserve-llm:cpu .
+# docker build --target cuda -t kserve-llm:cuda .
+#
+# TORCH_INDEX is the index that PyTorch's install page gives for a build. Without it pip takes the default build,
+# which brings its own CUDA libraries: right for the cuda target, and several GB too many for the cpu one.
+ARG PYTHON=3.11
+
+FROM python:${PYTHON}-bookworm AS build
+ARG TORCH_INDEX=""
+ARG EXTRAS=storage,tracing
+ENV VIRTUAL_ENV=/venv
+ENV PATH="$VIRTUAL_ENV/bin:$PATH"
+WORKDIR /source
+COPY constraints.txt ./
+RUN python -m venv "$VIRTUAL_ENV" \
+    && pip install --no-cache-dir --constraint constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
+COPY . ./
+# A plain install goes on without the kernels if they fail to compile. An image must not.
+RUN pip install --no-cache-dir --constraint constraints.txt ".[$EXTRAS]" \
+    && if [ "$(uname -m)" = x86_64 ]; then \
+        ls "$VIRTUAL_ENV"/lib/*/site-packages/kserve_llm/kernels/cpu/_avx2.*so \
+           "$VIRTUAL_ENV"/lib/*/site-packages/kserve_llm/kernels/cpu/_avx512.*so; \
+    fi
+
+FROM python:${PYTHON}-slim-bookworm AS base
+# Debian keeps only a package's newest version, so a pinned one would stop building.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends libgomp1 \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 1000 --no-create-home --home-dir /tmp server
+COPY --from=build /venv /venv
+ENV PATH="/venv/bin:$PATH" HOME=/tmp HF_HOME=/tmp/huggingface PYTHONUNBUFFERED=1
+EXPOSE 8080 8081
+ENTRYPOINT ["python", "-m", "kserve_llm"]
+
+FROM base AS cuda
+# Triton compiles a launcher for each kernel at start-up.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
+# Some clusters mount the driver in /usr/local/nvidia.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+USER 1000
+
+FROM base AS cpu
+USER 1000

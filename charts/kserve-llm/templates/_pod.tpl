@@ -1,0 +1,155 @@
+{{/*
+A pod has two halves. KServe joins them, from the runtime and the InferenceService; deployment.yaml does the same.
+This is the half that every model shares.
+*/}}
+{{- define "kserve-llm.runtime" -}}
+container:
+  name: kserve-container
+  image: {{ .Values.image | quote }}
+  imagePullPolicy: {{ .Values.imagePullPolicy }}
+  command: [python, -m, kserve_llm]
+  args:
+    - --model_name={{ if eq .Values.mode "deployment" }}{{ .Release.Name }}{{ else }}{{`{{.Name}}`}}{{ end }}
+    - --http_port={{ .Values.ports.http }}
+    - --grpc_port={{ .Values.ports.grpc }}
+    - --request_timeout={{ int .Values.seconds.request }}
+    - --grace_period={{ int .Values.seconds.drain }}
+  env:
+    - {name: HOME, value: /tmp}
+    - {name: HF_HOME, value: /tmp/huggingface}
+    {{- if .Values.tracing.endpoint }}
+    - {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ .Values.tracing.endpoint | quote }}}
+    {{- end }}
+  ports:
+    - {name: http, containerPort: {{ .Values.ports.http }}, protocol: TCP}
+    - {name: grpc, containerPort: {{ .Values.ports.grpc }}, protocol: TCP}
+  startupProbe:
+    httpGet: {path: /v2/health/ready, port: {{ .Values.ports.http }}}
+    periodSeconds: 5
+    timeoutSeconds: 5
+    failureThreshold: {{ div (int .Values.seconds.startup) 5 }}
+  readinessProbe:
+    httpGet: {path: /v2/health/ready, port: {{ .Values.ports.http }}}
+    periodSeconds: 5
+    timeoutSeconds: 5
+    failureThreshold: 2
+  livenessProbe:
+    httpGet: {path: /v2/health/live, port: {{ .Values.ports.http }}}
+    periodSeconds: 10
+    timeoutSeconds: 5
+    failureThreshold: 3
+  lifecycle:
+    preStop:
+      exec: {command: [sleep, {{ int .Values.seconds.preStop | quote }}]}
+  terminationMessagePolicy: FallbackToLogsOnError
+  securityContext: {{- include "kserve-llm.securityContext" . | nindent 4 }}
+  volumeMounts:
+    - {name: tmp, mountPath: /tmp}
+    - {name: shm, mountPath: /dev/shm}
+volumes:
+  - {name: tmp, emptyDir: {}}
+  - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ .Values.sharedMemory | quote }}}}
+{{- end }}
+
+{{/* The half that belongs to one model. */}}
+{{- define "kserve-llm.model" -}}
+{{- $v := .Values }}
+{{- $plain := eq $v.mode "deployment" }}
+{{- $claims := dict }}
+{{- if and $plain (hasPrefix "pvc://" $v.model.uri) }}
+{{- $_ := set $claims "models" (include "kserve-llm.claim" $v.model.uri | fromYaml) }}
+{{- end }}
+{{- if $v.adapters.uri }}
+{{- $_ := set $claims "adapters" (include "kserve-llm.claim" $v.adapters.uri | fromYaml) }}
+{{- end }}
+{{- $resources := deepCopy ($v.resources | default dict) }}
+{{- if $v.gpu.count }}
+{{- $gpus := dict $v.gpu.resource $v.gpu.count }}
+{{- $resources = merge $resources (dict "requests" $gpus "limits" $gpus) }}
+{{- end -}}
+container:
+  args:
+    {{- if hasPrefix "hf://" $v.model.uri }}
+    {{- $hub := splitn ":" 2 (trimPrefix "hf://" $v.model.uri) }}
+    - {{ print "--model_id=" $hub._0 | quote }}
+    {{- with $hub._1 }}
+    - {{ print "--model_revision=" . | quote }}
+    {{- end }}
+    {{- else if and $plain (not $claims.models) }}
+    - {{ print "--model_id=" $v.model.uri | quote }}
+    {{- else }}
+    - --model_dir=/mnt/models
+    {{- end }}
+    {{- range $v.model.aliases }}
+    - {{ print "--model_alias=" . | quote }}
+    {{- end }}
+    {{- if $v.gpu.count }}
+    - --device=cuda
+    {{- end }}
+    {{- with $v.tensorParallelSize | default $v.gpu.count }}
+    - --tensor_parallel_size={{ . }}
+    {{- end }}
+    {{- if $claims.adapters }}
+    - --adapter_dir=/mnt/adapters
+    {{- end }}
+    {{- range $name, $path := $v.adapters.preload }}
+    - {{ print "--lora_modules=" $name "=" $path | quote }}
+    {{- end }}
+    {{- range $v.adapters.allowHub }}
+    - {{ print "--allow_hub_adapters=" . | quote }}
+    {{- end }}
+    {{- if $v.adapters.routes }}
+    - --enable_adapter_routes
+    {{- end }}
+    {{- range $v.logitsProcessors.names }}
+    - {{ print "--logits_processors=/mnt/processors/" . | quote }}
+    {{- end }}
+    {{- range $v.extraArgs }}
+    - {{ quote . }}
+    {{- end }}
+  env:
+    {{- if $v.hfToken.secret }}
+    {{- include "kserve-llm.secretEnv" (dict "name" "HF_TOKEN" "from" $v.hfToken) | nindent 4 }}
+    {{- end }}
+    {{- if $v.apiKeys.secret }}
+    {{- include "kserve-llm.secretEnv" (dict "name" "KSERVE_LLM_API_KEYS" "from" $v.apiKeys) | nindent 4 }}
+    {{- end }}
+    {{- range $v.extraEnv }}
+    - {{ toJson . }}
+    {{- end }}
+  envFrom: {{ toJson $v.envFrom }}
+  resources: {{ toJson $resources }}
+  volumeMounts:
+    {{- range $name, $source := $claims }}
+    - {name: {{ $name }}, mountPath: /mnt/{{ $name }}, subPath: {{ quote $source.folder }}, readOnly: true}
+    {{- end }}
+    {{- if $v.logitsProcessors.configMap }}
+    - {name: processors, mountPath: /mnt/processors, readOnly: true}
+    {{- end }}
+pod:
+  # The server needs a moment after the drain, to end the streams that are left with an error.
+  terminationGracePeriodSeconds: {{ add $v.seconds.preStop $v.seconds.drain 15 }}
+  enableServiceLinks: false
+  automountServiceAccountToken: false
+  {{- range list "serviceAccountName" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" }}
+  {{- if get $v . }}
+  {{ . }}: {{ get $v . | toJson }}
+  {{- end }}
+  {{- end }}
+  volumes:
+    {{- range $name, $source := $claims }}
+    - {name: {{ $name }}, persistentVolumeClaim: {claimName: {{ quote $source.claim }}, readOnly: true}}
+    {{- end }}
+    {{- with $v.logitsProcessors.configMap }}
+    - {name: processors, configMap: {name: {{ quote . }}}}
+    {{- end }}
+{{- end }}
+
+{{/* A dict as YAML, less its empty lists. */}}
+{{- define "kserve-llm.fields" -}}
+{{- $kept := dict }}
+{{- range $key, $value := . }}
+{{- if or $value (kindIs "bool" $value) }}{{ $_ := set $kept $key $value }}{{ end }}
+{{- end }}
+{{- toYaml $kept }}
+{{- end }}

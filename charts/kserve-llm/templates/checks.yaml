@@ -1,0 +1,26 @@
+{{- /* What values.schema.json cannot say, or cannot explain. */}}
+{{- $v := .Values }}
+{{- if not $v.image }}
+{{- fail "image is required, as none is published. Build and push one: docker build --target cpu -t REGISTRY/kserve-llm:cpu . (or --target cuda), then pass --set image=REGISTRY/kserve-llm:cpu" }}
+{{- end }}
+{{- if and (ne $v.mode "runtime") (not $v.model.uri) }}
+{{- fail "model.uri is required, such as --set model.uri=hf://HuggingFaceTB/SmolLM2-360M-Instruct" }}
+{{- end }}
+{{- if and (eq $v.mode "runtime") (or $v.model.uri $v.apiKeys.secret $v.hfToken.secret $v.gpu.count $v.adapters.uri $v.logitsProcessors.configMap $v.extraArgs $v.extraEnv $v.monitoring.alerts $v.monitoring.dashboard) }}
+{{- fail "mode=runtime serves no model: put the model, its secrets, GPUs, adapters and arguments in your InferenceService, and leave the alerts and the dashboard off" }}
+{{- end }}
+{{- if and $v.gpu.count (gt (int $v.tensorParallelSize) (int $v.gpu.count)) }}
+{{- fail "tensorParallelSize must be at most gpu.count" }}
+{{- end }}
+{{- if and $v.logitsProcessors.names (not $v.logitsProcessors.configMap) }}
+{{- fail "logitsProcessors.names needs logitsProcessors.configMap, which holds the files" }}
+{{- end }}
+{{- if $v.autoscaling.enabled }}
+{{- if ne $v.mode "kserve" }}
+{{- fail "autoscaling needs mode=kserve" }}
+{{- else if not $v.autoscaling.prometheus }}
+{{- fail "autoscaling.prometheus is required: the URL of the Prometheus that scrapes the model" }}
+{{- else if lt (int $v.autoscaling.maxReplicas) (int $v.replicas) }}
+{{- fail "autoscaling.maxReplicas must be at least replicas" }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,20 @@
+{{- if ne .Values.mode "deployment" }}
+{{- $runtime := include "kserve-llm.runtime" . | fromYaml }}
+apiVersion: serving.kserve.io/v1alpha1
+kind: {{ .Values.runtimeKind }}
+metadata:
+  name: {{ .Release.Name }}
+  labels: {{- include "kserve-llm.labels" . | nindent 4 }}
+spec:
+  labels: {{- include "kserve-llm.selector" . | nindent 4 }}
+  annotations: {{- include "kserve-llm.scrape" . | nindent 4 }}
+  supportedModelFormats:
+    # Not selected automatically, so that installing it moves no existing model.
+    - {name: huggingface, version: "1", autoSelect: false}
+  protocolVersions: [v2, v1]
+  {{- with .Values.imagePullSecrets }}
+  imagePullSecrets: {{ toJson . }}
+  {{- end }}
+  containers: {{- list $runtime.container | toYaml | nindent 4 }}
+  volumes: {{- toYaml $runtime.volumes | nindent 4 }}
+{{- end }}

@@ -1,0 +1,40 @@
+{{- if ne .Values.mode "runtime" }}
+apiVersion: v1
+kind: Pod
+metadata:
+  # It has none of the release's labels, which would put it behind the Service.
+  name: {{ .Release.Name }}-test
+  annotations:
+    helm.sh/hook: test
+    helm.sh/hook-delete-policy: before-hook-creation
+spec:
+  restartPolicy: Never
+  automountServiceAccountToken: false
+  enableServiceLinks: false
+  {{- with .Values.imagePullSecrets }}
+  imagePullSecrets: {{ toJson . }}
+  {{- end }}
+  containers:
+    - name: generate
+      image: {{ quote .Values.image }}
+      imagePullPolicy: {{ .Values.imagePullPolicy }}
+      securityContext: {{- include "kserve-llm.securityContext" . | nindent 8 }}
+      resources:
+        requests: {cpu: 100m, memory: 128Mi}
+        limits: {cpu: 500m, memory: 128Mi}
+      env:
+        - {name: URL, value: "http://{{ include "kserve-llm.service" . }}.{{ .Release.Namespace }}.svc"}
+        {{- if .Values.apiKeys.secret }}
+        {{- include "kserve-llm.secretEnv" (dict "name" "API_KEYS" "from" .Values.apiKeys) | nindent 8 }}
+        {{- end }}
+      command:
+        - python
+        - -c
+        - |
+          import os
+          from kserve_llm.client import Client
+
+          keys = os.environ.get("API_KEYS", "").replace(",", " ").split()
+          client = Client(os.environ["URL"], {{ quote .Release.Name }}, api_key=keys[0] if keys else None)
+          print(repr(client.generate("The capital of France is", max_tokens=8, temperature=0).text))
+{{- end }}

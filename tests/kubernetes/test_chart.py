@@ -1,0 +1,83 @@
+"""What the chart renders, and what it refuses."""
+
+import json
+
+import pytest
+import yaml
+
+from tests.kubernetes.programs import CHART, pod_of, render, template
+
+HUB = {"model": {"uri": "hf://org/name"}}
+MODES = ["kserve", "deployment"]
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (HUB | {"image": ""}, "docker build --target cpu"),
+        ({}, "model.uri is required"),
+        ({"model": {"uri": "org/name"}}, "uri"),
+        (HUB | {"replica": 2}, "replica"),
+        (HUB | {"gpu": {"cuont": 1}}, "cuont"),
+        (HUB | {"resources": {"limit": {}}}, "limit"),
+        (HUB | {"mode": "runtime"}, "serves no model"),
+        (HUB | {"gpu": {"count": 1}, "tensorParallelSize": 2}, "at most gpu.count"),
+        (HUB | {"logitsProcessors": {"names": ["a.py:B"]}}, "needs logitsProcessors.configMap"),
+        (HUB | {"autoscaling": {"enabled": True}}, "autoscaling.prometheus is required"),
+        (HUB | {"autoscaling": {"enabled": True}, "mode": "deployment"}, "needs mode=kserve"),
+    ],
+)
+def test_bad_values_are_refused(values, message):
+    assert message in template("llm", values, fails=True)
+
+
+def test_the_schema_and_the_values_name_the_same_settings():
+    schema = json.loads((CHART / "values.schema.json").read_text())["properties"]
+    values = yaml.safe_load((CHART / "values.yaml").read_text())
+    assert set(schema) == {*values, "global"}
+    for name, value in values.items():
+        if "properties" in schema[name]:
+            assert set(schema[name]["properties"]) == set(value)
+
+
+@pytest.mark.parametrize(
+    ("mode", "uri", "flags", "storage"),
+    [
+        ("kserve", "hf://org/name:v2", ["--model_id=org/name", "--model_revision=v2"], None),
+        ("deployment", "hf://org/name", ["--model_id=org/name"], None),
+        ("kserve", "s3://bucket/a", ["--model_dir=/mnt/models"], "s3://bucket/a"),
+        ("deployment", "s3://bucket/a", ["--model_id=s3://bucket/a"], None),
+        ("kserve", "pvc://claim/a", ["--model_dir=/mnt/models"], "pvc://claim/a"),
+        ("deployment", "pvc://claim/a", ["--model_dir=/mnt/models"], None),
+    ],
+)
+def test_model_sources(mode, uri, flags, storage):
+    (container,) = pod_of(render("llm", {"mode": mode, "model": {"uri": uri}}))["containers"]
+    assert [flag for flag in container["args"] if flag.startswith("--model_")] == ["--model_name=llm", *flags]
+    assert container.get("storageUri") == storage
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_gpus_and_time_limits(mode):
+    seconds = {"request": 3000, "drain": 3000}
+    pod = pod_of(render("llm", HUB | {"mode": mode, "gpu": {"count": 4}, "seconds": seconds}))
+    (container,) = pod["containers"]
+    assert {"--tensor_parallel_size=4", "--device=cuda", "--grace_period=3000"} <= set(container["args"])
+    assert container["resources"]["limits"]["nvidia.com/gpu"] == 4
+    assert pod["terminationGracePeriodSeconds"] > 3000 + int(container["lifecycle"]["preStop"]["exec"]["command"][1])
+    assert mode == "deployment" or pod["timeout"] > 3000
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_selectors_pick_the_server_and_not_the_test_pod(mode):
+    objects = render("llm", HUB | {"mode": mode, "monitoring": {"podMonitor": True}})
+    if mode == "kserve":
+        labels = objects["ServingRuntime"]["spec"]["labels"]
+    else:
+        labels = objects["Deployment"]["spec"]["template"]["metadata"]["labels"]
+        assert objects["Service"]["spec"]["selector"].items() <= labels.items()
+    for kind in ("PodMonitor", "PodDisruptionBudget"):
+        assert objects[kind]["spec"]["selector"]["matchLabels"].items() <= labels.items()
+    assert "labels" not in objects["Pod"]["metadata"]
+    ports = [port["name"] for port in pod_of(objects)["containers"][0]["ports"]]
+    assert objects["PodMonitor"]["spec"]["podMetricsEndpoints"][0]["port"] in ports
