@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 import numpy as np
 import orjson
-from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest, excerpt
@@ -23,7 +23,7 @@ def _not_boolean(value: Any) -> Any:
 
 Int = Annotated[int, BeforeValidator(_not_boolean)]
 Float = Annotated[float, BeforeValidator(_not_boolean)]
-List = Annotated[list[T], FailFast()]  # a million wrong items make one error, not a million
+List = Annotated[list[T], Field(fail_fast=True)]  # a million wrong items make one error, not a million
 
 
 class Schema(BaseModel):
@@ -58,7 +58,7 @@ def parse_json(raw: bytes, config: Config, field: str | None = None) -> Any:
         raw = raw.removeprefix(codecs.BOM_UTF8) if encoding.startswith("utf-8") else raw.decode(encoding).encode()
         values, depth = _measure(raw, config)
         if depth > config.max_json_depth:
-            problem = f"must be nested at most {config.max_json_depth} deep (--max_json_depth), got {depth}"
+            problem = _too_deep(depth, config)
         elif values > config.max_json_values:
             problem = f"must hold at most {config.max_json_values} values (--max_json_values), got {values}"
         elif not raw.strip():
@@ -73,6 +73,17 @@ def parse_json(raw: bytes, config: Config, field: str | None = None) -> Any:
     raise InvalidRequest(subject + problem, field=field)
 
 
+def check_depth(raw: bytes, config: Config) -> None:
+    """For a body that another will parse, and that may not be JSON at all."""
+    text = raw.removeprefix(codecs.BOM_UTF8).lstrip()
+    if text.startswith((b"{", b"[")) and (depth := _measure(text, config)[1]) > config.max_json_depth:
+        raise InvalidRequest(f"the body {_too_deep(depth, config)}")
+
+
+def _too_deep(depth: int, config: Config) -> str:
+    return f"must be nested at most {config.max_json_depth} deep (--max_json_depth), got {depth}"
+
+
 def _measure(raw: bytes, config: Config) -> tuple[int, int]:
     """The number of values and the depth, or bounds within the limits, without building anything."""
     openers = raw.count(b"[") + raw.count(b"{")
@@ -85,7 +96,8 @@ def _measure(raw: bytes, config: Config) -> tuple[int, int]:
     return int(np.count_nonzero(codes == ord(",")) + np.count_nonzero(opens)), int(levels.max(initial=0))
 
 
-def validated(schema: type[Model], value: Any) -> Model:
+def validated(schema: type[Model], value: Any, within: str | None = None) -> Model:
+    """`within` is the field that held the value, where it is not the whole body."""
     try:
         return schema.model_validate(value)
     except ValidationError as failure:
@@ -95,7 +107,7 @@ def validated(schema: type[Model], value: Any) -> Model:
             for error in failure.errors(include_url=False, include_context=False)
         ]
         path, error = max(errors, key=lambda pair: (len(pair[0]), pair[1]["type"] == "value_error"))
-    field = ".".join(path)[:200] or None
+    field = ".".join([within, *path] if within else path)[:200] or None
     if error["type"] == "missing":
         problem = "is required"
     elif error["type"] == "extra_forbidden":

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import orjson
 from pydantic import BaseModel
@@ -14,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from kserve_llm.api.body import Model, parse_json, validated
 from kserve_llm.api.sse import EventStream, event
-from kserve_llm.errors import DeadlineExceeded, RequestError, TooLarge
+from kserve_llm.errors import DeadlineExceeded, InvalidRequest, RequestError, TooLarge
 from kserve_llm.service.catalog import Catalog
 from kserve_llm.service.generate import Service
 from kserve_llm.service.generation import Generation
@@ -22,7 +23,15 @@ from kserve_llm.service.request import Request
 
 logger = logging.getLogger(__name__)
 CALL = "kserve_llm.call"  # where the ASGI scope holds the `Call`, for the request log
-_INLINE_BYTES = 64 * 1024  # larger bodies are parsed on a thread
+T = TypeVar("T")
+_INLINE_BYTES = 64 * 1024
+# One thread, so that large bodies wait for each other: they neither multiply in memory nor crowd out the loop.
+_PARSER = ThreadPoolExecutor(1, "parse")
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+
+
+async def parsed(size: int, read: Callable[[], T]) -> T:
+    return read() if size <= _INLINE_BYTES else await asyncio.get_running_loop().run_in_executor(_PARSER, read)
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,8 @@ class Call:
     generation: Generation | None = None
     error: RequestError | None = None
     abandoned: bool = False  # the client left, or stopped reading
+    template: str | None = None  # of the route's path
+    other_models: Sequence[str] = ()  # in the same server, and not language models
 
     @property
     def path(self) -> Mapping[str, str]:
@@ -51,13 +62,31 @@ class Call:
     def headers(self) -> Headers:
         return Headers(scope=self.scope)
 
+    async def read(self, receive: Receive) -> None:
+        config = self.catalog.config
+        too_large = TooLarge(f"the body must be at most {config.max_body_size} bytes (--max_body_size)")
+        if int(self.headers.get("content-length") or 0) > config.max_body_size:
+            raise too_large
+        body, more = bytearray(), True
+        try:
+            async with asyncio.timeout(config.client_timeout):
+                while more:
+                    message = await receive()
+                    body += message.get("body", b"")
+                    if len(body) > config.max_body_size:
+                        raise too_large
+                    more, self.abandoned = message.get("more_body", False), message["type"] == "http.disconnect"
+        except TimeoutError:
+            problem = f"the body must arrive within {config.client_timeout:g} s (--client_timeout)"
+            raise DeadlineExceeded(problem) from None
+        self.raw = bytes(body)
+
+    async def parse(self, read: Callable[[], T]) -> T:
+        return await parsed(len(self.raw), read)
+
     async def body(self, schema: type[Model], reshape: Callable[[Any], Any] = lambda value: value) -> Model:
         """The body as JSON, whatever its content type says."""
-
-        def parse() -> Model:
-            return validated(schema, reshape(parse_json(self.raw, self.catalog.config)))
-
-        return parse() if len(self.raw) <= _INLINE_BYTES else await asyncio.to_thread(parse)
+        return await self.parse(lambda: validated(schema, reshape(parse_json(self.raw, self.catalog.config))))
 
     async def generate(self, service: Service, request: Request) -> Generation:
         """Validate and queue. The work stops when this call ends, however it ends."""
@@ -88,7 +117,7 @@ def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | No
 
 def error_response(dialect: Dialect, error: RequestError) -> Response:
     status, body = dialect.render_error(error)
-    return json_response(body, status, {"Retry-After": "1"} if status in (429, 503) else None)
+    return json_response(body, status, _ERROR_HEADERS.get(status))
 
 
 class Endpoint:
@@ -98,9 +127,11 @@ class Endpoint:
         self.route, self.catalog = route, catalog
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call = scope[CALL] = Call(self.catalog, scope)
+        call: Call = scope.setdefault(CALL, Call(self.catalog, scope))
         try:
-            await self._read(call, receive)
+            await call.read(receive)
+            if (encoding := call.headers.get("content-encoding", "")).lower() in ("gzip", "deflate", "br", "zstd"):
+                raise InvalidRequest(f"the body must not be compressed, but its Content-Encoding is {encoding}")
         except RequestError as error:
             call.error = error
             return await error_response(self.route.dialect, error)(scope, receive, send)
@@ -112,27 +143,9 @@ class Endpoint:
             await asyncio.wait((work, leaving), return_when=asyncio.FIRST_COMPLETED)
         finally:
             leaving.cancel()
-            call.abandoned |= work.cancel()
+            call.abandoned = work.cancel() or work.cancelled()
             if call.generation is not None:
                 call.generation.close()
-
-    async def _read(self, call: Call, receive: Receive) -> None:
-        config = self.catalog.config
-        too_large = TooLarge(f"the body must be at most {config.max_body_size} bytes (--max_body_size)")
-        if int(call.headers.get("content-length") or 0) > config.max_body_size:
-            raise too_large
-        body, more = bytearray(), True
-        try:
-            async with asyncio.timeout(config.client_timeout):
-                while more:
-                    message = await receive()
-                    body += message.get("body", b"")
-                    if len(body) > config.max_body_size:
-                        raise too_large
-                    more, call.abandoned = message.get("more_body", False), message["type"] == "http.disconnect"
-        except TimeoutError:
-            raise DeadlineExceeded(f"the body must arrive within {config.client_timeout:g} s") from None
-        call.raw = bytes(body)
 
     async def _answer(self, call: Call, receive: Receive, send: Send) -> None:
         try:

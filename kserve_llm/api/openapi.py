@@ -1,0 +1,93 @@
+"""OpenAPI documents, made from the route table. `python -m kserve_llm.api.openapi FOLDER` writes one a dialect."""
+
+import json
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import NoneType
+from typing import Any, get_args
+
+from pydantic import TypeAdapter
+from starlette.routing import compile_path
+
+from kserve_llm.api.app import ROUTES
+from kserve_llm.api.routing import Route
+
+_PATH_PARAMETERS = {
+    "name": "The name of a model, or of an adapter.",
+    "model": "The name of a model, or of an adapter.",
+    "version": "The version of that model or adapter.",
+    "tenant": "Predibase's tenant. Any is accepted.",
+}
+
+
+def document(title: str, routes: Sequence[Route]) -> dict[str, Any]:
+    kinds = [
+        kind
+        for route in routes
+        for kind in (
+            route.request,
+            route.response,
+            route.event,
+            route.dialect.error_schema,
+            *route.other_statuses.values(),
+        )
+        if kind is not None
+    ]
+    found, definitions = TypeAdapter.json_schemas(
+        [(repr(kind), "validation", TypeAdapter(kind)) for kind in dict.fromkeys(kinds)],
+        ref_template="#/components/schemas/{model}",
+    )
+
+    def content(kind: Any, media_type: str = "application/json") -> dict[str, Any]:
+        if kind is None:
+            return {}
+        return {"text/plain" if kind is str else media_type: {"schema": found[repr(kind), "validation"]}}
+
+    paths: dict[str, dict[str, Any]] = {}
+    for route in routes:
+        answers = content(route.response) | content(route.event, "text/event-stream")
+        stream = " In a stream, the schema is that of each event's data." if route.event else ""
+        responses = {"200": {"description": f"Success.{stream}"} | ({"content": answers} if answers else {})}
+        for status, kind in route.other_statuses.items():
+            responses[str(status)] = {"description": "A refusal.", "content": content(kind)}
+        responses["default"] = {
+            "description": "A refusal or a failure.",
+            "content": content(route.dialect.error_schema),
+        }
+        for path in route.paths:
+            _, template, names = compile_path(path)
+            operation_id = re.sub(r"\W+", "_", route.method.lower() + template).strip("_")
+            operation: dict[str, Any] = {"operationId": operation_id, "summary": route.summary}
+            if names:
+                shared = {"in": "path", "required": True, "schema": {"type": "string"}}
+                operation["parameters"] = [{"name": n, "description": _PATH_PARAMETERS[n], **shared} for n in names]
+            if route.request is not None:
+                required = NoneType not in get_args(route.request)
+                operation["requestBody"] = {"required": required, "content": content(route.request)}
+            paths.setdefault(template, {})[route.method.lower()] = operation | {"responses": responses}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": title, "version": "1"},
+        "security": [{}, {"apiKey": []}],
+        "paths": paths,
+        "components": {
+            "schemas": definitions.get("$defs", {}),
+            "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def files() -> dict[str, str]:
+    """The text of each file in openapi/, by name."""
+    return {
+        f"{name}.json": json.dumps(document(f"kserve-llm: {name}", routes), indent=1) + "\n"
+        for name in dict.fromkeys(route.dialect.name for route in ROUTES)
+        if (routes := [route for route in ROUTES if route.dialect.name == name])
+    }
+
+
+if __name__ == "__main__":
+    for name, text in files().items():
+        Path(sys.argv[1], name).write_text(text)

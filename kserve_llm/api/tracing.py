@@ -1,0 +1,84 @@
+"""OpenTelemetry spans. They are made when a request has ended, from its timings, so a token costs nothing."""
+
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from kserve_llm.errors import RequestError, StartupError
+from kserve_llm.service.generation import Generation
+
+_ENDPOINTS = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
+# From the log's fields to the names in OpenTelemetry's conventions.
+_ATTRIBUTES = {
+    "method": "http.request.method",
+    "route": "url.path",
+    "status": "http.response.status_code",
+    "error_type": "error.type",
+    "model": "gen_ai.request.model",
+    "prompt_tokens": "gen_ai.usage.input_tokens",
+    "generated_tokens": "gen_ai.usage.output_tokens",
+    "request_id": "kserve_llm.request_id",
+    "cached_tokens": "kserve_llm.cached_tokens",
+    "finish_reason": "kserve_llm.finish_reason",
+}
+_GRPC_ATTRIBUTES = _ATTRIBUTES | {"method": "rpc.system", "route": "rpc.method", "status": "rpc.response.status_code"}
+
+
+class Tracing:
+    @classmethod
+    def from_environment(cls) -> "Tracing | None":
+        variable = next((name for name in _ENDPOINTS if os.environ.get(name)), None)
+        if variable is None or os.environ.get("OTEL_TRACES_EXPORTER") == "none":
+            return None
+        protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
+        if protocol not in (None, "", "http/protobuf"):
+            raise StartupError(f"traces are sent as http/protobuf, but OTEL_EXPORTER_OTLP_PROTOCOL asks for {protocol}")
+        try:
+            return cls()
+        except ImportError:
+            raise StartupError(f"{variable} is set, which needs: pip install 'kserve-llm[tracing]'") from None
+
+    def __init__(self) -> None:
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.resources import Resource
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+        resource = Resource.create()
+        if str(resource.attributes["service.name"]).startswith("unknown_service"):
+            resource = resource.merge(Resource({"service.name": "kserve-llm"}))
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        self._tracer = self._provider.get_tracer("kserve_llm")
+
+    def record(
+        self,
+        name: str,
+        headers: Mapping[str, str],
+        seconds: float,
+        fields: Mapping[str, Any],
+        generation: Generation | None,
+        error: RequestError | None,
+    ) -> str:
+        """Send the request's span, with one for each phase under it, and return the trace's id."""
+        from opentelemetry import propagate, trace
+
+        end = time.time_ns()
+        start = end - int(seconds * 1e9)
+        names = _GRPC_ATTRIBUTES if fields["method"] == "grpc" else _ATTRIBUTES
+        attributes = {names[key]: value for key, value in fields.items() if key in names}
+        span = self._tracer.start_span(name, propagate.extract(headers), trace.SpanKind.SERVER, attributes, None, start)
+        if error and (generation or error.status >= 500):
+            span.set_status(trace.StatusCode.ERROR, error.error_type)
+        if generation:
+            timings, parent = generation.timings(), trace.set_span_in_context(span)
+            at = max(start, end - int((time.monotonic() - generation._arrived) * 1e9))
+            for phase in ("validation", "queue", "inference"):
+                child = self._tracer.start_span(phase, parent, start_time=at)
+                child.end(at := min(end, at + int(getattr(timings, phase) * 1e9)))
+        span.end(end)
+        return trace.format_trace_id(span.get_span_context().trace_id)
+
+    def close(self) -> None:
+        self._provider.shutdown()

@@ -1,0 +1,176 @@
+"""From V2's spellings to a `Request`, and from chunks to Triton's outputs. generate, infer and gRPC share it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import orjson
+
+from kserve_llm.api.body import parse_json, validated
+from kserve_llm.api.v2.schemas import GenerateParameters, GenerateRequest
+from kserve_llm.api.v2.tensors import INPUTS, OUTPUTS
+from kserve_llm.config import Config
+from kserve_llm.errors import InvalidRequest, excerpt
+from kserve_llm.service.catalog import Target
+from kserve_llm.service.generation import Generation
+from kserve_llm.service.request import Chunk, Parameters, Request, Token
+from kserve_llm.types import FinishReason
+
+_DEFAULTS = Parameters(max_tokens=20, temperature=1.0)
+# Later names win: LiteLLM sends max_completion_tokens beside a max_tokens of its own.
+_ALIASES = {
+    "max_new_tokens": "max_tokens",
+    "max_completion_tokens": "max_tokens",
+    "truncate_prompt_tokens": "truncate",
+    "top_n_tokens": "top_logprobs",
+    "logprobs": "top_logprobs",
+}
+_FOR_THE_TRANSPORT = ("binary_data_output", "triton_enable_empty_final_response")
+
+
+@dataclass(frozen=True)
+class Translation:
+    """A request with its parameters gathered in one place."""
+
+    body: GenerateRequest
+    spellings: Mapping[str, str]
+    wanted: Sequence[str]  # Triton's outputs
+
+    @classmethod
+    def of_json(cls, value: Any, config: Config, wanted: Sequence[str] = ()) -> "Translation":
+        body = validated(GenerateRequest, value)
+        layers: list[GenerateParameters] = [body, body.parameters] if body.parameters else [body]
+        if inner := layers[-1].sampling_parameters or body.sampling_parameters:
+            field = "sampling_parameters"
+            inner = parse_json(inner.encode(), config, field) if isinstance(inner, str) else inner
+            layers.append(validated(GenerateParameters, inner, field))
+            if layers[-1].sampling_parameters:
+                raise InvalidRequest("must not hold itself", field=field)
+        values, spellings = {}, {"prompt": "text_input"}
+        for layer in layers:
+            given = layer.model_fields_set
+            for name in (*(given - _ALIASES.keys()), *(alias for alias in _ALIASES if alias in given)):
+                ours = _ALIASES.get(name, name)
+                values[ours], spellings[ours] = getattr(layer, name), name
+        body = body.model_copy(update=values)
+        flagged = [name for name in OUTPUTS if getattr(body, f"return_{name}", True)]
+        return cls(body, spellings, wanted or flagged)
+
+    @classmethod
+    def of_tensors(
+        cls,
+        inputs: Iterable[tuple[str, list[Any]]],
+        parameters: Mapping[str, Any],
+        wanted: Sequence[str],
+        config: Config,
+    ) -> "Translation":
+        """Each input is a field of generate's body."""
+        value: dict[str, Any] = {}
+        for name, elements in inputs:
+            if name in value:
+                raise InvalidRequest("is given twice", field=name[:200])
+            try:
+                elements = [each.decode() if isinstance(each, bytes) else each for each in elements]
+            except UnicodeError:
+                raise InvalidRequest("must be UTF-8 text", field=name[:200]) from None
+            value[name] = elements if len(elements) != 1 or name == "stop_token_ids" else elements[0]
+        if "text_input" not in value:
+            raise InvalidRequest(f"must have a tensor named text_input, got {excerpt(list(value))}", field="inputs")
+        if "parameters" in value:
+            raise InvalidRequest(f"must be among {', '.join(INPUTS)}, or name a parameter", field="inputs")
+        if unknown := [name for name in wanted if name not in OUTPUTS]:
+            raise InvalidRequest(f"must be among {', '.join(OUTPUTS)}, got {excerpt(unknown[0])}", field="outputs")
+        value["parameters"] = {name: each for name, each in parameters.items() if name not in _FOR_THE_TRANSPORT}
+        translation = cls.of_json(value, config, wanted)
+        if translation.body.details or translation.body.prompt_logprobs is not None:
+            field = "details" if translation.body.details else "prompt_logprobs"
+            raise InvalidRequest("has no tensor: use generate, or return_logprobs", field=field)
+        return translation
+
+    @property
+    def prompts(self) -> list[str]:
+        return [self.body.text_input] if isinstance(self.body.text_input, str) else self.body.text_input
+
+    @property
+    def echoes(self) -> bool:
+        return self.body.return_full_text or not self.body.exclude_input_in_output
+
+    def request(self, target: Target) -> Request:
+        body = self.body
+        values = {each.name: getattr(body, each.name) for each in fields(Parameters)}
+        if isinstance(body.stop, str):
+            values["stop"] = [body.stop] if body.stop else None
+        return Request(
+            prompts=self.prompts,
+            parameters=Parameters(**values),
+            defaults=_DEFAULTS,
+            n=body.n,
+            adapters=body.adapters(target),
+            constraint=body.constraint(),
+            processors=body.processors(),
+            cache_salt=body.cache_salt,
+            add_special_tokens=body.add_special_tokens,
+            skip_special_tokens=body.skip_special_tokens,
+            keep_stop_text=body.include_stop_str_in_output,
+            spellings=self.spellings,
+        )
+
+    def outputs(self, generation: Generation) -> "Outputs":
+        count = len(generation.choices)
+        prefixes = [self.prompts[index // self.body.n] if self.echoes else "" for index in range(count)]
+        return Outputs(generation, self.wanted, prefixes, [0.0] * count, ["None"] * count)
+
+
+@dataclass
+class Outputs:
+    """The outputs of Triton's vLLM backend, each with one element for each choice."""
+
+    generation: Generation
+    wanted: Sequence[str]
+    prefixes: list[str]  # still to be written
+    totals: list[float]
+    reasons: list[str]
+
+    @property
+    def finished(self) -> bool:
+        return "None" not in self.reasons
+
+    def take(self, chunks: Sequence[Chunk]) -> dict[str, list[Any]]:
+        """What these chunks add."""
+        texts, self.prefixes = [[prefix] for prefix in self.prefixes], [""] * len(self.prefixes)
+        tokens: list[list[Token]] = [[] for _ in texts]
+        for chunk in chunks:
+            texts[chunk.index].append(chunk.text)
+            if chunk.token:
+                tokens[chunk.index].append(chunk.token)
+                self.totals[chunk.index] += chunk.token.logprob or 0.0
+            if chunk.finish:
+                self.reasons[chunk.index] = stop_reason(chunk.finish)
+        values: dict[str, Iterable[Any]] = {
+            "text_output": map("".join, texts),
+            "finish_reason": self.reasons,
+            "cumulative_logprob": self.totals,
+            "logprobs": map(_logprobs, tokens),
+            "num_input_tokens": (len(choice.prompt.ids) for choice in self.generation.choices),
+            "num_output_tokens": map(len, tokens),
+        }
+        return {name: list(values[name]) for name in self.wanted}
+
+    async def collect(self) -> dict[str, list[Any]]:
+        return self.take([chunk async for chunks in self.generation for chunk in chunks])
+
+
+def stop_reason(finish: FinishReason) -> str:
+    return "length" if finish is FinishReason.LENGTH else "stop"
+
+
+def _logprobs(tokens: Sequence[Token]) -> str:
+    """A token's rank is known only where it is among the alternatives."""
+    positions = [
+        {
+            str(each.id): {"logprob": each.logprob, "rank": rank or None, "decoded_token": each.text}
+            for rank, each in enumerate((token, *token.top))
+        }
+        for token in tokens
+    ]
+    return orjson.dumps(positions).decode()

@@ -1,0 +1,211 @@
+"""V2 over REST: health, metadata, generate and infer."""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+import orjson
+from starlette.responses import Response
+
+from kserve_llm.api.body import parse_json, validated
+from kserve_llm.api.routing import Call, Dialect, Route, parsed
+from kserve_llm.api.sse import EventStream, event
+from kserve_llm.api.v2 import schemas, tensors
+from kserve_llm.api.v2.dialect import Translation, stop_reason
+from kserve_llm.errors import InvalidRequest, Unavailable, excerpt
+from kserve_llm.service.catalog import Target
+from kserve_llm.service.generation import Generation
+from kserve_llm.service.request import Chunk, PromptDetails, Token
+
+V2 = Dialect(
+    "v2", schemas.ErrorResponse, lambda error: (error.status, {"error": str(error), "error_type": error.error_type})
+)
+_JSON_LENGTH = "Inference-Header-Content-Length"
+
+
+async def _target(call: Call) -> Target:
+    return await call.catalog.find(call.path["name"], call.path.get("version"))
+
+
+async def live(call: Call) -> Any:
+    for service in call.catalog.services:
+        if not service.live:
+            raise Unavailable(f"the model {service.name} has failed")
+    return {"live": True, "status": "alive"}
+
+
+async def ready(call: Call) -> Any:
+    for service in call.catalog.services:
+        service.require_ready()
+    return {"ready": True}
+
+
+async def model_ready(call: Call) -> Any:
+    target = await _target(call)
+    target.service.require_ready()
+    return {"name": target.name, "ready": True}
+
+
+def metadata_of(target: Target) -> dict[str, Any]:
+    return {
+        "name": target.name,
+        "versions": [target.version],
+        "platform": "kserve-llm",
+        "inputs": [
+            {"name": name, "datatype": datatype, "shape": [-1 if name == "text_input" else 1]}
+            for name, datatype in tensors.INPUTS.items()
+        ],
+        "outputs": [{"name": name, "datatype": datatype, "shape": [-1]} for name, datatype in tensors.OUTPUTS.items()],
+    }
+
+
+async def metadata(call: Call) -> Any:
+    return metadata_of(await _target(call))
+
+
+async def _start(call: Call) -> tuple[Translation, Generation, dict[str, Any]]:
+    """The request, its generation, and the fields that each reply or event has."""
+    target, config = await _target(call), call.catalog.config
+    translation = await call.parse(lambda: Translation.of_json(parse_json(call.raw, config), config))
+    if len(translation.prompts) != 1:
+        problem = f"must be one string, got {len(translation.prompts)}; infer takes several"
+        raise InvalidRequest(problem, field="text_input")
+    if translation.body.n != 1:
+        raise InvalidRequest(f"must be 1, got {translation.body.n}; infer can return several", field="n")
+    head = {"model_name": target.name, "model_version": target.version}
+    if translation.body.id is not None:
+        head["id"] = translation.body.id
+    return translation, await call.generate(target.service, translation.request(target)), head
+
+
+def _token(token: Token) -> dict[str, Any]:
+    value: dict[str, Any] = {"id": token.id, "text": token.text, "logprob": token.logprob, "special": token.special}
+    if token.top:
+        value["top_logprobs"] = [_token(each) for each in token.top]
+    return value
+
+
+def _ending(generation: Generation, last: Chunk, prompt: PromptDetails | None) -> dict[str, Any]:
+    ending: dict[str, Any] = {"finish_reason": last.finish, "prompt_tokens": generation.prompt_tokens}
+    ending |= {"generated_tokens": generation.completion_tokens, "seed": generation.seed}
+    if prompt:
+        ending["prompt_logprobs"] = [_token(token) for token in prompt.tokens]
+    return ending
+
+
+async def generate(call: Call) -> Any:
+    translation, generation, head = await _start(call)
+    chunks = [chunk async for ready in generation for chunk in ready]
+    prompt, asked = chunks[0].prompt, generation.parameters
+
+    def write() -> Response:
+        reply = head | {name: values[0] for name, values in translation.outputs(generation).take(chunks).items()}
+        if translation.body.details or asked.top_logprobs or prompt:
+            tokens = [_token(chunk.token) for chunk in chunks if chunk.token]
+            reply["details"] = _ending(generation, chunks[-1], prompt) | {"logprobs": tokens}
+        return Response(orjson.dumps(reply), media_type="application/json")
+
+    entries = len(chunks) * (1 + (asked.top_logprobs or 0))
+    entries += len(prompt.tokens) * (1 + (asked.prompt_logprobs or 0)) if prompt else 0
+    return await parsed(entries * 16, write)  # a long scored reply is too much for the event loop
+
+
+async def generate_stream(call: Call) -> EventStream:
+    translation, generation, head = await _start(call)
+    outputs = translation.outputs(generation)
+    plain = len(translation.wanted) == 1 and not translation.echoes
+
+    async def writes() -> AsyncIterator[bytes]:
+        prompt = None
+        async for chunks in generation:
+            events = []
+            for chunk in chunks:
+                prompt = prompt or chunk.prompt
+                value = {**head, "text_output": chunk.text, "token": chunk.token and _token(chunk.token)}
+                if not plain:
+                    value |= {name: values[0] for name, values in outputs.take([chunk]).items()}
+                if chunk.finish:
+                    value["details"] = _ending(generation, chunk, prompt) | {"token": value["token"]}
+                    value |= {"is_finished": True, "stop_reason": stop_reason(chunk.finish)}
+                events.append(event(value))
+            yield b"".join(events)
+
+    return EventStream(writes(), cut_on_error=True)  # LiteLLM skips the error event
+
+
+def _read_infer(call: Call) -> tuple[schemas.InferRequest, Translation]:
+    """The body is JSON, which binary tensors may follow."""
+    config, raw = call.catalog.config, call.raw
+    length = call.headers.get(_JSON_LENGTH, str(len(raw)))
+    if not (length.isdecimal() and len(length) < 20 and (end := int(length)) <= len(raw)):
+        raise InvalidRequest(f"must be from 0 to the body's {len(raw)}, got {excerpt(length)}", field=_JSON_LENGTH)
+    body, inputs = validated(schemas.InferRequest, parse_json(raw[:end], config)), []
+    for tensor in body.inputs:
+        data, size = tensor.data, tensor.parameters.get("binary_data_size")
+        if data is None:
+            if not isinstance(size, int) or not 0 <= size <= len(raw) - end:
+                raise InvalidRequest("needs data, or a binary_data_size within the body", field=tensor.name[:200])
+            data, end = raw[end : end + size], end + size
+        inputs.append((tensor.name, tensors.elements(tensor.name, tensor.datatype, tensor.shape, data, config)))
+    if end != len(raw):
+        raise InvalidRequest(f"the body ends with {len(raw) - end} bytes that belong to no input")
+    return body, Translation.of_tensors(inputs, body.parameters, [output.name for output in body.outputs], config)
+
+
+async def infer(call: Call) -> Response:
+    target = await _target(call)
+    body, translation = await call.parse(lambda: _read_infer(call))
+    generation = await call.generate(target.service, translation.request(target))
+    binary = {output.name: output.parameters.get("binary_data") for output in body.outputs}
+    outputs, tails = [], []
+    for name, values in (await translation.outputs(generation).collect()).items():
+        output: dict[str, Any] = {"name": name, "datatype": tensors.OUTPUTS[name], "shape": [len(values)]}
+        if body.parameters.get("binary_data_output") if binary.get(name) is None else binary[name]:
+            tails.append(tensors.packed(output["datatype"], values))
+            outputs.append(output | {"parameters": {"binary_data_size": len(tails[-1])}})
+        else:
+            outputs.append(output | {"data": values})
+    head = {"model_name": target.name, "model_version": target.version, "id": body.id or "", "outputs": outputs}
+    text = orjson.dumps(head)
+    if not tails:
+        return Response(text, media_type="application/json")
+    return Response(b"".join([text, *tails]), 200, {_JSON_LENGTH: str(len(text))}, "application/octet-stream")
+
+
+def _of_a_model(suffix: str) -> list[str]:
+    return ["/v2/models/{name:path}/versions/{version}" + suffix, "/v2/models/{name:path}" + suffix]
+
+
+def _route(method: str, paths: list[str], handler: Any, summary: str, **types: Any) -> Route:
+    return Route(method=method, paths=paths, handler=handler, dialect=V2, summary=summary, **types)
+
+
+ROUTES = [
+    _route("GET", ["/v2/health/live", "/"], live, "Whether every engine is alive", response=schemas.ServerLive),
+    _route("GET", ["/v2/health/ready"], ready, "Whether every model takes requests", response=schemas.ServerReady),
+    _route("GET", _of_a_model("/ready"), model_ready, "Whether a model takes requests", response=schemas.ModelReady),
+    _route("GET", _of_a_model(""), metadata, "A model's tensors", response=schemas.ModelMetadata),
+    _route(
+        "POST",
+        _of_a_model("/generate"),
+        generate,
+        "Continue a prompt",
+        request=schemas.GenerateRequest,
+        response=schemas.GenerateResponse,
+    ),
+    _route(
+        "POST",
+        _of_a_model("/generate_stream"),
+        generate_stream,
+        "Continue a prompt, one token an event",
+        request=schemas.GenerateRequest,
+        event=schemas.GenerateStreamResponse,
+    ),
+    _route(
+        "POST",
+        _of_a_model("/infer"),
+        infer,
+        "Continue prompts that are given as tensors",
+        request=schemas.InferRequest,
+        response=schemas.InferResponse,
+    ),
+]
