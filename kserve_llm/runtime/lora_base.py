@@ -50,10 +50,10 @@ class BaseWeights:
         return bias[0]
 
     def check_copy(self, name: str, copy: Tensor) -> None:
-        """It may differ by rounding to 16 bits, and by our own to int8."""
+        """It may differ by rounding to 16 bits, and by the kernels' rounding to a grid that spans each row."""
         blocks = self._vocabulary(name) if copy.ndim == 2 else iter([(slice(None), self.head_bias())])
         for where, rows in blocks:
-            step = rows.abs().amax(-1, keepdim=True) / 127 if self._config.quantize else 0
+            step = rows.abs().amax(-1, keepdim=True) / (127 if self._config.quantize else 1024)
             if not ((copy[where].to(rows) - rows).abs() <= rows.abs() / 128 + step + 1e-6).all():
                 raise InvalidRequest(
                     f"its copy of {name} differs from this model's: it is for another base model, "

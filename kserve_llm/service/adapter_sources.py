@@ -118,7 +118,7 @@ class Sources:
         """The repository and the revision, if a pattern allows them."""
         steps = name.split("/", 2)
         repository = "/".join(steps[:2])
-        if not _HUB_REPOSITORY.fullmatch(repository) or ".." in repository:
+        if not _HUB_REPOSITORY.fullmatch(repository) or ".." in repository or "--" in repository:
             return None
         if not any(fnmatch.fnmatchcase(repository, pattern) for pattern in self._patterns):
             return None
@@ -130,31 +130,28 @@ class Sources:
 
 def download(repository: str, revision: str | None, largest: int) -> Place | None:
     """The two files that are needed, from one commit. None if there is no such repository."""
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
-    subject, file = f"the adapter {repository}", CONFIG
-
-    def fetch(revision: str | None) -> Path:
-        size = hf_hub_download(repository, file, revision=revision, dry_run=True).file_size
-        if size > largest:
-            raise InvalidRequest(f"{subject} cannot be served: {file} must be at most {largest} bytes, got {size}")
-        return Path(hf_hub_download(repository, file, revision=revision))
-
+    subject, commit = f"the adapter {repository}", revision
     try:
-        folder = fetch(revision).parent
-        file = WEIGHTS
-        fetch(folder.name)
+        for file in (CONFIG, WEIGHTS):
+            if (size := get_hf_file_metadata(hf_hub_url(repository, file, revision=commit)).size or 0) > largest:
+                raise InvalidRequest(f"{subject} cannot be served: {file} must be at most {largest} bytes, got {size}")
+            folder = Path(hf_hub_download(repository, file, revision=commit)).parent
+            commit = folder.name
     except InvalidRequest:
         raise
+    except errors.GatedRepoError:
+        raise Forbidden(f"{subject} is gated, and the server's HF_TOKEN does not open it") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        return None
+    except errors.RevisionNotFoundError:
+        raise NotFound(f"{subject} has no version {excerpt(revision)}", code="model_not_found") from None
+    except errors.RemoteEntryNotFoundError:
+        reason = ", and only safetensors load" if file == WEIGHTS else ""
+        raise InvalidRequest(f"{subject} cannot be served: it has no {file}{reason}") from None
     except Exception as error:  # the hub's HTTP library, and so its errors, differ between versions
-        cause = error.__cause__ if isinstance(error, errors.DryRunError) else error
-        if isinstance(cause, errors.GatedRepoError):
-            raise Forbidden(f"{subject} is gated, and the server's HF_TOKEN does not open it") from None
-        if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError):
-            return None
-        if isinstance(cause, errors.RevisionNotFoundError):
-            raise NotFound(f"{subject} has no version {excerpt(revision)}", code="model_not_found") from None
-        if isinstance(cause, errors.RemoteEntryNotFoundError):
-            raise InvalidRequest(f"{subject} cannot be served: it has no {file}") from None
-        raise Unavailable(f"{subject} could not be fetched from the hub ({type(cause).__name__})") from None
+        if isinstance(earlier := try_to_load_from_cache(repository, WEIGHTS, revision=revision), str):
+            return Place(Path(earlier).parent)
+        raise Unavailable(f"{subject} could not be fetched from the hub ({type(error).__name__})") from None
     return Place(folder)

@@ -1,0 +1,186 @@
+"""The routes that list, load and unload adapters: V2's repository extension, and vLLM's pair."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+from starlette.responses import PlainTextResponse, Response
+
+from kserve_llm.api.body import Answer, Model, Schema
+from kserve_llm.api.openai.replies import OPENAI
+from kserve_llm.api.routing import Call, Route
+from kserve_llm.api.v2.routes import V2
+from kserve_llm.errors import Forbidden, InvalidRequest
+from kserve_llm.service.catalog import Catalog
+from kserve_llm.service.generate import Service
+from kserve_llm.service.request import AdapterRef
+
+
+class RepositoryIndexRequest(Schema):
+    ready: bool = False
+    """List only what can serve requests now."""
+
+
+class RepositoryEntry(Answer):
+    name: str
+    version: str
+    state: Literal["READY", "UNAVAILABLE"]
+    """An adapter is ready whenever its model is, since it loads on demand."""
+    reason: str
+
+
+class RepositoryParameters(Schema):
+    unload_dependents: bool = False
+    """tritonclient always sends it. Nothing depends on an adapter."""
+
+
+class RepositoryRequest(Schema):
+    parameters: RepositoryParameters | None = None
+
+
+class LoadResponse(Answer):
+    name: str
+    load: bool
+
+
+class UnloadResponse(Answer):
+    name: str
+    unload: bool
+
+
+class UnloadLoraRequest(Schema):
+    lora_name: str = Field(min_length=1)
+
+
+class LoadLoraRequest(UnloadLoraRequest):
+    lora_path: str = Field(min_length=1, max_length=1024)
+    """A folder in --adapter_dir, a path of --lora_modules, or a hub name that --allow_hub_adapters allows."""
+    load_inplace: bool = False
+    """Replace the adapter that has this name. Requests in flight finish on the old one."""
+
+
+async def repository_index(catalog: Catalog, ready_only: bool = False) -> list[RepositoryEntry]:
+    """One entry for each model, and for each version of each adapter."""
+    entries = []
+    for service in catalog.services:
+        listed = [(service.name, service.config.model_version)]
+        listed += [(card.name, version) for card in await service.adapters.cards() for version in card.versions]
+        status: Any = {"state": "READY", "reason": ""}
+        if not service.ready:
+            status = {"state": "UNAVAILABLE", "reason": service.state.value}
+        if service.ready or not ready_only:
+            entries += [RepositoryEntry(name=name, version=version, **status) for name, version in listed]
+    return entries
+
+
+async def load_adapter(catalog: Catalog, name: str) -> None:
+    """The model itself is always loaded, so its name changes nothing."""
+    service, adapter = await _owner(catalog, name)
+    if not catalog.base(name):
+        await service.adapters.load(adapter)
+
+
+async def unload_adapter(catalog: Catalog, name: str) -> None:
+    service, adapter = await _owner(catalog, name)
+    if catalog.base(name):
+        raise Forbidden(f"{service.name} is a base model, which cannot be unloaded")
+    await service.adapters.unload(adapter)
+
+
+async def _owner(catalog: Catalog, name: str) -> tuple[Service, str]:
+    """The model that `<base>:<adapter>` names, or that has the adapter, or else the default; and the adapter."""
+    prefix, colon, adapter = name.partition(":")
+    service = catalog.base(prefix) if colon else None
+    if service is None:
+        adapter, service = name, catalog.base(name)
+    for other in catalog.services[1:]:
+        if service is None and await other.adapters.find(AdapterRef(name, source="local")):
+            service = other
+    service = service or catalog.default
+    if not service.config.enable_adapter_routes:
+        raise Forbidden("loading and unloading are off: start the server with --enable_adapter_routes")
+    service.require_ready()
+    return service, adapter
+
+
+async def _optional_body(call: Call, schema: type[Model]) -> Model:
+    return await call.body(schema) if call.raw.strip() else schema()
+
+
+async def _index(call: Call) -> list[RepositoryEntry]:
+    return await repository_index(call.catalog, (await _optional_body(call, RepositoryIndexRequest)).ready)
+
+
+async def _load(call: Call) -> LoadResponse:
+    await _optional_body(call, RepositoryRequest)
+    await load_adapter(call.catalog, call.path["name"])
+    return LoadResponse(name=call.path["name"], load=True)
+
+
+async def _unload(call: Call) -> UnloadResponse:
+    await _optional_body(call, RepositoryRequest)
+    await unload_adapter(call.catalog, call.path["name"])
+    return UnloadResponse(name=call.path["name"], unload=True)
+
+
+async def _load_lora(call: Call) -> Response:
+    body = await call.body(LoadLoraRequest)
+    service, name = await _owner(call.catalog, body.lora_name)
+    if call.catalog.base(name):
+        raise InvalidRequest("must not be a name of the base model", field="lora_name")
+    await service.adapters.load_as(name, body.lora_path, replace_existing=body.load_inplace)
+    return PlainTextResponse(f"Success: LoRA adapter '{name}' added successfully.")
+
+
+async def _unload_lora(call: Call) -> Response:
+    name = (await call.body(UnloadLoraRequest)).lora_name
+    await unload_adapter(call.catalog, name)
+    return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
+
+
+ROUTES = [
+    Route(
+        method="POST",
+        paths=["/v2/repository/index"],
+        handler=_index,
+        dialect=V2,
+        summary="List the models and their adapters",
+        request=RepositoryIndexRequest | None,
+        response=list[RepositoryEntry],
+    ),
+    Route(
+        method="POST",
+        paths=["/v2/repository/models/{name:path}/load"],
+        handler=_load,
+        dialect=V2,
+        summary="Bring an adapter into memory",
+        request=RepositoryRequest | None,
+        response=LoadResponse,
+    ),
+    Route(
+        method="POST",
+        paths=["/v2/repository/models/{name:path}/unload"],
+        handler=_unload,
+        dialect=V2,
+        summary="Take an adapter out of memory",
+        request=RepositoryRequest | None,
+        response=UnloadResponse,
+    ),
+    Route(
+        method="POST",
+        paths=["/v1/load_lora_adapter", "/openai/v1/load_lora_adapter"],
+        handler=_load_lora,
+        dialect=OPENAI,
+        summary="Load an adapter, and give it a name",
+        request=LoadLoraRequest,
+        response=str,
+    ),
+    Route(
+        method="POST",
+        paths=["/v1/unload_lora_adapter", "/openai/v1/unload_lora_adapter"],
+        handler=_unload_lora,
+        dialect=OPENAI,
+        summary="Unload an adapter, and forget its name",
+        request=UnloadLoraRequest,
+        response=str,
+    ),
+]
