@@ -1,6 +1,6 @@
 """How many real JSON Schemas are served, and whether their grammars agree with the labelled instances.
 
-    python benchmarks/schemas.py schemas.jsonl [--model NAME] [--url http://localhost:8080]
+    python -m benchmarks.schemas schemas.jsonl [--model NAME] [--url http://localhost:8080]
 
 Each line of the file is {"name", "schema", "valid": [...], "invalid": [...]}. An instance is accepted when each of its
 tokens, and then EOS, is in the mask. With --url, a running server also writes a reply for each schema, and those that

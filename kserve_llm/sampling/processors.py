@@ -42,7 +42,7 @@ class LogitsProcessor:
         """Called once, before anything else."""
 
     def accept(self, token: int) -> None:
-        """Called once for each token that the reply goes on from, in order."""
+        """Called once for each token of the reply, in order."""
 
     def apply(self, logits: Tensor) -> Tensor:
         """Return the next token's logits: one for each token id, on the model's device. -inf bans a token."""
@@ -85,7 +85,7 @@ class Chain:
     def apply(self, logits: Tensor) -> Tensor:
         import torch
 
-        result = logits.clone()  # processors may write in place, and logprobs are the model's own
+        result = logits
         for name, processor in self._processors:
             with _blame(name):
                 result = processor.apply(result)

@@ -140,7 +140,8 @@ class Constraints:
                 env=os.environ | quiet | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             )
         assert process.stdin
-        model = self._tokenizer.backend_tokenizer.to_str(), self._info.vocab_size, self._info.eos_token_ids
+        layout = self._tokenizer.backend_tokenizer.to_str() if self._tokenizer.is_fast else ""
         with process.stdin:
-            pickle.dump((self._config.constraint_timeout, *model), process.stdin)
+            setup = self._config.constraint_timeout, layout, self._info.vocab_size, self._info.eos_token_ids
+            pickle.dump(setup, process.stdin)
         return process, ours

@@ -58,7 +58,7 @@ class ReplyReader:
     @property
     def constrained(self) -> bool:
         """Whether a cut here would leave something invalid."""
-        return self._needs_ending or self._in_call
+        return self._in_call or (self._needs_ending and not self._calls)
 
     @property
     def called_tools(self) -> bool:

@@ -1,9 +1,9 @@
 """Makes a JSON Schema fit for llguidance, by rewrites that admit nothing invalid. What remains unfit is refused."""
 
 import json
-import math
 import re
 from collections.abc import Iterator
+from decimal import ROUND_CEILING, Context
 from typing import Any
 from urllib.parse import unquote
 
@@ -19,10 +19,10 @@ _DRAFTS = {
 _BRANCHES = ("allOf", "anyOf", "oneOf")
 _MAPS = ("properties", "patternProperties")
 _NESTED = (*_BRANCHES, "items", "prefixItems", "additionalItems", "additionalProperties")
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _ENFORCED = {
     *(*_NESTED, *_MAPS, "$ref", "type", "const", "enum", "required", "pattern", "format", "multipleOf"),
-    *(end + what for end in ("min", "max") for what in ("imum", "Length", "Items", "Properties")),
-    *("exclusiveMinimum", "exclusiveMaximum"),
+    *(*_COUNTS, "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
 }
 _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 # Each with the one type that it applies to, if it has one.
@@ -37,7 +37,7 @@ _ANNOTATIONS = {
     *(*_INERT, "$schema", "$id", "id", "$anchor", "$comment", "$defs", "definitions", "title", "description"),
     *("default", "examples", "readOnly", "writeOnly", "contentMediaType", "contentEncoding"),
 }
-_EXACT = 2**53  # llguidance holds numbers as doubles
+_DIGITS = 15  # that a double always holds
 
 
 class Unfit(Exception):
@@ -126,7 +126,8 @@ def _tidy(node: Node) -> None:
     for key in [key for key, value in node.items() if value is None and key != "const"]:
         del node[key]
     dialect = str(node.pop("$schema", ""))
-    node.update({"$schema": uri for name, uri in _DRAFTS.items() if name in dialect})
+    if known := [uri for name, uri in _DRAFTS.items() if name in dialect]:
+        node["$schema"] = known[0]
     if str(node.get("format")) not in _FORMATS:
         node.pop("format", None)
     # llguidance misreads `additionalItems` unless it stands right beside a list of `items`.
@@ -168,22 +169,37 @@ def _has_effect(key: str, node: Node) -> bool:
 
 def _fit_numbers(node: Node, path: str) -> None:
     for key in ("const", "enum", "multipleOf"):
-        if _too_large(node.get(key)):
-            raise _refusal(key, path, f" on numbers beyond {_EXACT}")
-    for bound, exclusive, outward in (("minimum", "exclusiveMinimum", -1), ("maximum", "exclusiveMaximum", 1)):
+        if _inexact(node.get(key)):
+            raise _refusal(key, path, f" on numbers of more than {_DIGITS} digits")
+    for key in _COUNTS:
+        if isinstance(node.get(key), float) and node[key].is_integer():
+            node[key] = int(node[key])
+    for bound, exclusive, inward in (("minimum", "exclusiveMinimum", 1), ("maximum", "exclusiveMaximum", -1)):
         if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and bound in node:  # draft 4
             node[exclusive] = node.pop(bound)
         for key in (bound, exclusive):
-            if isinstance(node.get(key), int | float) and _too_large(node[key]):
-                if (node[key] > 0) != (outward > 0):
-                    raise _refusal(key, path, f" on numbers beyond {_EXACT}")
-                node[key] = outward * math.nextafter(float(min(abs(node[key]), 2**63)), 0)
+            if type(node.get(key)) in (int, float):
+                if inward * node[key] >= 10**_DIGITS:
+                    raise _refusal(key, path, f" on numbers of more than {_DIGITS} digits")
+                node[key] = inward * _lower_bound(inward * node[key], key == exclusive)
 
 
-def _too_large(value: Any) -> bool:
+def _lower_bound(value: float, exclusive: bool) -> float:
+    """The nearest that llguidance keeps to, and never a looser one."""
+    if exclusive and 0 <= value == int(value):  # it admits a whole bound if the other bound is less than 1 away
+        return float(f"{int(value)}.{'1':0>{max(_DIGITS - len(str(int(value))), 1)}}")
+    if not _inexact(value):
+        return value
+    return float(Context(_DIGITS, ROUND_CEILING).create_decimal(str(max(value, -(2**63)))))
+
+
+def _inexact(value: Any) -> bool:
+    """llguidance holds numbers as doubles, and may misread the last bit of a long one."""
     if isinstance(value, list | dict):
-        return any(map(_too_large, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int | float) and abs(value) > _EXACT
+        return any(map(_inexact, value.values() if isinstance(value, dict) else value))
+    if not isinstance(value, int | float):
+        return False
+    return abs(value) > 2**53 or (isinstance(value, float) and float(f"{value:.{_DIGITS}g}") != value)
 
 
 def _fit_property_counts(node: Node, path: str) -> None:

@@ -181,7 +181,9 @@ def _message(message: Message, short_ids: bool) -> dict[str, Any]:
 def _arguments(call: ToolCall) -> Any:
     """Templates want an object. A call that was cut short stays text, so that its chat can go on."""
     try:
-        return json.loads(call.arguments.strip() or "{}")
+        parsed = json.loads(call.arguments.strip() or "{}")
+        json.dumps(parsed, ensure_ascii=False).encode()  # an escape may stand for half a character
+        return parsed
     except (ValueError, RecursionError):
         return call.arguments
 
