@@ -46,7 +46,7 @@ class GenerationFields(Schema, ConstraintFields):
     stream: bool = False
     """Answer with server-sent events."""
     stream_options: StreamOptions = StreamOptions()
-    """What a stream carries beside the text."""
+    """Asks for usage in a stream."""
     temperature: Float | None = None
     """0 is greedy. By default the model's own, or else 1."""
     top_p: Float | None = None

@@ -41,7 +41,7 @@ class ModelList(Shape):
     data: list[ModelCard]
     """OpenAI's list."""
     models: list[str]
-    """KServe's list."""
+    """KServe's list, which also has the server's models that are not language models."""
 
 
 def _card(service: Service, name: str, adapter: bool) -> ModelCard:
@@ -63,7 +63,7 @@ async def list_models(call: Call) -> ModelList:
     cards = [_card(each, name, False) for each in services for name in (each.name, *each.config.model_alias)]
     cards = [card for card in cards if card["id"] != "*"]
     cards += [_card(each, adapter.name, True) for each in services for adapter in await each.adapters.cards()]
-    return {"object": "list", "data": cards, "models": [card["id"] for card in cards]}
+    return {"object": "list", "data": cards, "models": [*(card["id"] for card in cards), *call.other_models]}
 
 
 async def show_model(call: Call) -> ModelCard:

@@ -139,7 +139,7 @@ class ResponseRequest(GenerationFields):
     max_tokens: Int | None = Field(None, alias="max_output_tokens")
     """Most tokens in the response, by default the rest of the context."""
     text: TextOptions = TextOptions()
-    """The form of the text."""
+    """Asks for JSON, or for a schema to be followed."""
     tools: List[FunctionTool] = Field(default_factory=list)
     """Functions that the model may call."""
     tool_choice: Literal["none", "auto", "required"] | FunctionTool = "auto"
