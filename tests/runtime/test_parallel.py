@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from kserve_llm.errors import StartupError
+from tests.support.adapters import adapter_spec, install, save_adapter, save_variant
 from tests.support.families import save_family
 from tests.support.runner import largest_error, load, make_batch, random_prompts, runner_logprobs
 from tests.support.server import wait_for
@@ -59,6 +60,22 @@ def test_two_ranks_match_one(tmp_path, family, settings):
         sockets = (getattr(worker, "net_connections", None) or worker.connections)("tcp")  # renamed in psutil 6
         assert {each.laddr.ip for each in sockets} in ({"127.0.0.1"}, {"::1"})
     assert not workers()
+
+
+def test_every_rank_follows_adapters_in_and_out(tiny_model, tmp_path):
+    first = save_adapter(tiny_model, tmp_path / "first")
+    abandoned, second = (save_variant(first, tmp_path / str(seed), seed) for seed in (1, 2))
+    one = load(tiny_model, enable_adapter_routes=True)
+    keys = [install(one, first), None, install(one, second), None]
+    with contextlib.closing(load(tiny_model, enable_adapter_routes=True, tensor_parallel_size=2)) as two:
+        early, _ = two.prepare_adapter(adapter_spec(first))
+        two.prepare_adapter(adapter_spec(abandoned))
+        two.drop_adapter(install(two, abandoned))
+        install(two, second)
+        two.install_adapter(keys[0], early)
+        ours = runner_logprobs(two, PROMPTS, adapters=keys)
+    assert largest_error(ours, runner_logprobs(one, PROMPTS, adapters=keys)) < 1e-4
+    assert largest_error(ours, runner_logprobs(one, PROMPTS)) > 0.1
 
 
 @pytest.mark.parametrize(

@@ -117,6 +117,7 @@ def test_graphs_that_fail_their_check_are_not_used(load_on, expected, caplog, fa
     assert largest_error(runner_logprobs(runner, PROMPTS), expected) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.triton
 def test_the_interpreted_triton_kernels_run_on_the_padded_buffers(tiny_model):
     pytest.importorskip("triton")
