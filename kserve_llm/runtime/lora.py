@@ -53,6 +53,8 @@ class Adapters:
     def prepare(self, spec: AdapterSpec) -> tuple[Any, int]:
         """Safe on any thread."""
         network, kernels = self._network, self._kernels
+        if kernels.device.type == "cuda":
+            torch.cuda.set_device(kernels.device)  # each thread has its own, and Triton launches there
         changes, prepared, nbytes = read_changes(spec.parts, network, self._max_rank), _Prepared(), 0
         for name, copy in changes.unchanged.items():
             self._base.check_copy(name, copy)

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from kserve_llm.runtime.network import Network
 from kserve_llm.types import AdapterPart
 
 _OTHER_BASE = "it may be for another base model"
+_compiled = lru_cache(4096)(re.compile)  # a pattern for each module of a large model overflows re's own cache
 Options = Mapping[str, Any]  # adapter_config.json
 
 
@@ -160,7 +162,9 @@ def is_target(options: Options, name: str, *, inner: bool) -> bool:
 def rank_and_scaling(options: Options, name: str) -> tuple[int, float]:
     def chosen(patterns: str, default: str) -> Any:
         by_pattern = (options.get(patterns) or {}).items()
-        return next((value for key, value in by_pattern if re.match(rf"(.*\.)?({key})$", name)), options[default])
+        return next(
+            (value for key, value in by_pattern if _compiled(rf"(.*\.)?({key})$").match(name)), options[default]
+        )
 
     rank, alpha = chosen("rank_pattern", "r"), chosen("alpha_pattern", "lora_alpha")
     return rank, alpha / (math.sqrt(rank) if options.get("use_rslora") else rank)

@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -57,8 +56,7 @@ def read_options(raw: bytes, config: Config) -> dict[str, Any]:
         if name not in _INERT and name not in _Options.model_fields and value not in usual:
             raise InvalidRequest(f"the option {excerpt(name)} is {excerpt(value)}, which is not supported")
     try:
-        with warnings.catch_warnings(action="ignore"):
-            lora = LoraConfig(**{name: value for name, value in given.items() if name in _Options.model_fields})
+        lora = LoraConfig(**{name: value for name, value in given.items() if name in _Options.model_fields})
         options = _Options.model_validate(lora).model_dump()
     except ValidationError as failure:
         error = failure.errors()[0]

@@ -78,7 +78,8 @@ class Sources:
             if not (path and all(map(is_name, name.split("/")))) or name in self.preloads:
                 raise StartupError(f"--lora_modules takes name=path, each name once, got {module!r}")
             self.preloads[name] = path
-        self.named: dict[str, Place] = {}  # by --lora_modules and the load routes
+        # The load routes change these.
+        self.named = {name: Place(Path(path).expanduser().absolute()) for name, path in self.preloads.items()}
 
     def find(self, name: str, version: str | None) -> Found | None:
         """Among the server's own adapters."""
@@ -125,7 +126,7 @@ class Sources:
         revision = one_version(steps[2] if steps[2:] else None, version)
         if revision is not None and not _HUB_REVISION.fullmatch(revision):
             raise NotFound(f"the adapter {repository} has no version {excerpt(revision)}", code="model_not_found")
-        return repository, revision
+        return repository, None if revision == ONLY_VERSION else revision
 
 
 def download(repository: str, revision: str | None, largest: int) -> Place | None:

@@ -13,7 +13,16 @@ from dataclasses import replace
 from typing import Generic, NamedTuple, TypeVar
 
 from kserve_llm.config import Config
-from kserve_llm.errors import Forbidden, InvalidRequest, NotFound, Overloaded, RequestError, StartupError, excerpt
+from kserve_llm.errors import (
+    Forbidden,
+    InvalidRequest,
+    NotFound,
+    Overloaded,
+    RequestError,
+    StartupError,
+    Unavailable,
+    excerpt,
+)
 from kserve_llm.service.adapter_files import Contents, read_contents, signature
 from kserve_llm.service.adapter_sources import ONLY_VERSION, Found, Place, Sources, download, is_name
 from kserve_llm.service.request import AdapterRef
@@ -69,7 +78,7 @@ class AdapterStore:
         self._largest_file = 4 * (info.adapter_memory * config.tensor_parallel_size + info.weight_bytes)
         for name, path in self._sources.preloads.items():
             try:
-                await self.load(name)
+                await self.load_as(name, path, replace_existing=True)
             except RequestError as error:
                 raise StartupError(f"--lora_modules {name}={path}: {error}") from None
 
@@ -150,7 +159,7 @@ class AdapterStore:
             except NotFound as error:  # <owner>/<repository> reads as <name>/<version> too
                 unknown_version = error
         address = self._sources.on_hub(ref.name, ref.version) if ref.source in (None, "hub") else None
-        if address and self._largest_file and (place := await self._fetch(*address)):
+        if address and (place := await self._fetch(*address)):
             return Found(*address, place)
         if unknown_version:
             raise unknown_version
@@ -170,6 +179,8 @@ class AdapterStore:
         address = repository, revision
         if place := self._downloads.get(address):
             return place
+        if not self._largest_file:
+            raise Unavailable("the model is still loading")
         if address not in self._download.running and len(self._download.running) >= _MOST_DOWNLOADS:
             raise Overloaded(f"at most {_MOST_DOWNLOADS} adapters may be downloading; try again")
         if place := await self._download(address, lambda: download(repository, revision, self._largest_file)):
