@@ -13,8 +13,8 @@ from kserve_llm import LogitsProcessor
 
 @functools.lru_cache(maxsize=32)  # every sequence builds its own processor, and its neighbours wait meanwhile
 def tokens_with(tokenizer, letter: str) -> list[int]:
-    special = set(tokenizer.all_special_tokens)
-    return [token for text, token in tokenizer.get_vocab().items() if letter in text.lower() and text not in special]
+    texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))], skip_special_tokens=True)
+    return [token for token, text in enumerate(texts) if letter in text.lower()]
 
 
 class Lipogram(LogitsProcessor):

@@ -14,6 +14,7 @@ Kind = Literal["json", "regex", "choice", "lark"]
 
 _VLLM_KINDS: dict[str, Kind] = {"json": "json", "regex": "regex", "choice": "choice", "grammar": "lark"}
 _TEXT_KINDS: dict[str, Kind] = {"regex": "regex", "choice": "choice", "lark": "lark", "grammar": "lark"}
+_MAX_PROCESSORS = 16
 _JSON_TYPES = ("json", "json_object", "json_schema")
 _ANNOTATIONS = ("type", "name", "description", "strict")
 
@@ -56,8 +57,10 @@ class ConstraintFields(BaseModel):
         return found[0] if found else None
 
     def processors(self) -> list[ProcessorSpec]:
-        entries = enumerate(self.logits_processors or ())
-        return [_processor(entry, f"logits_processors[{index}]") for index, entry in entries]
+        entries = self.logits_processors or []
+        if len(entries) > _MAX_PROCESSORS:
+            raise InvalidRequest(f"must hold at most {_MAX_PROCESSORS}, got {len(entries)}", field="logits_processors")
+        return [_processor(entry, f"logits_processors[{index}]") for index, entry in enumerate(entries)]
 
 
 def constraint_from_format(value: Any, field: str) -> Constraint | None:

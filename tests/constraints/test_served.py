@@ -2,6 +2,7 @@
 
 import ast
 import json
+import os
 import re
 import subprocess
 import sys
@@ -26,12 +27,13 @@ SCHEMA = {
     "additionalProperties": False,
 }
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("save", "load")]
+IMPORTABLE = {"PYTHONPATH": str(ROOT)}
 MESSAGES = [{"role": "user", "content": "say hello"}]
 # A script as users write them, with no guard around its start: the engine must not run it again.
 SCRIPT = """
 import sys
 import kserve
-from kserve_llm import LLMModel, LogitsProcessor
+from kserve_llm import LLMModel, LogitsProcessor, mount
 
 class Say(LogitsProcessor):
     '''Wants a text, a character a token, and then to end. A grammar still has the last word.'''
@@ -50,7 +52,9 @@ class Model(LLMModel):
 
 flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))
 model = Model("tiny", flags["--model_id"], logits_processors=ENTRIES, **SETTINGS)
-kserve.ModelServer(http_port=int(flags["--http_port"]), enable_grpc=False).start([model])
+server = kserve.ModelServer(http_port=int(flags["--http_port"]), enable_grpc=False)
+mount(server, host=flags["--host"])
+server.start([model])
 """
 
 
@@ -58,12 +62,12 @@ kserve.ModelServer(http_port=int(flags["--http_port"]), enable_grpc=False).start
 def server(tiny_model, tmp_path_factory):
     entries = [f"{ROOT}/tests/constraints/plugins.py:{name}" for name in ("Count", "Broken")]
     entries.append(f"{ROOT}/examples/custom_processor.py:Lipogram")
-    template = "{# <think> #}" + CHAT_TEMPLATE + "{% if think %}<think>\n{% endif %}"
+    template = CHAT_TEMPLATE + "{{ thought | default('<think></think>') }}"
     # The cache is so small that a few long sequences preempt each other.
     settings = {"chat_template": template, "kv_cache_size": "1Mi", "max_model_len": 1536}
     script = tmp_path_factory.mktemp("script") / "serve.py"
     script.write_text(SCRIPT.replace("ENTRIES", repr(entries)).replace("SETTINGS", repr(settings)))
-    with serve(tiny_model, program=[script]) as started:
+    with serve(tiny_model, program=[script], env=IMPORTABLE) as started:
         yield started
 
 
@@ -128,13 +132,10 @@ def test_a_lark_arithmetic_grammar_gives_valid_output_that_ends(server):
         ast.parse(choice.message.content, mode="eval")
 
 
-def test_a_leading_space_and_a_special_tokens_text_survive(server):
-    choices = [" the</s> fox"]
-    assert chat(server, guided_choice=choices).choices[0].message.content == choices[0]
-    assert (
-        post(server, "/generate", {"inputs": "<s>", "parameters": {"guided_choice": choices}}).json()["generated_text"]
-        == choices[0]
-    )
+@pytest.mark.parametrize("prompt", ["say", "<s>"])
+def test_a_leading_space_and_a_special_tokens_text_survive(server, prompt):
+    body = {"inputs": prompt, "parameters": {"guided_choice": [" the</s> fox"]}}
+    assert post(server, "/generate", body).json()["generated_text"] == " the</s> fox"
 
 
 @pytest.mark.parametrize(
@@ -163,8 +164,9 @@ def test_a_reply_that_is_cut_says_length(server, kit):
 
 
 def test_the_constraint_starts_after_the_thinking(server):
-    for options, text in (({}, "<think>\nno\n</think>"), ({"chat_template_kwargs": {"think": True}}, "no\n</think>")):
-        message = chat(server, guided_json=SCHEMA, **options, **saying(text)).choices[0].message
+    for thought, text in (("", "<think>\nno\n</think>"), ("<think>\n", "no\n</think>")):
+        options = {"chat_template_kwargs": {"thought": thought}} | saying(text)
+        message = chat(server, guided_json=SCHEMA, **options).choices[0].message
         assert message.reasoning_content == "no"
         jsonschema.validate(json.loads(message.content), SCHEMA)
 
@@ -248,7 +250,8 @@ def test_a_processor_is_checked_before_it_is_queued(server):
 
 
 def test_the_example_processor(server):
-    text = subprocess.check_output([sys.executable, ROOT / "examples/custom_processor.py", server.url], text=True)
+    command = [sys.executable, ROOT / "examples/custom_processor.py", server.url]
+    text = subprocess.check_output(command, env=os.environ | IMPORTABLE, text=True)
     assert text.strip()
     assert "e" not in text
     for names, reply in (([], "ee"), (["Lipogram"], "oo")):

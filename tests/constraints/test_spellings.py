@@ -66,6 +66,7 @@ def test_the_format_of_responses():
         ({"response_format": {"type": "json_object", "properties": {}}}, "does not support 'properties'"),
         ({"response_format": {"type": "text", "schema": SCHEMA}}, "does not support 'schema'"),
         ({"grammar": {"type": "regex"}}, "`grammar.value` is required"),
+        ({"logits_processors": ["a"] * 17}, "`logits_processors` must hold at most 16, got 17"),
         ({"logits_processors": [{"qualname": "os.system"}]}, "does not support 'qualname'"),
         ({"logits_processors": ["a", {"name": "a", "arguments": [1]}]}, "`logits_processors[1].arguments`"),
     ],
