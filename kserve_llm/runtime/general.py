@@ -14,7 +14,9 @@ from kserve_llm.errors import StartupError
 from kserve_llm.kernels.reference import Kernels
 from kserve_llm.runtime.base import Batch
 from kserve_llm.runtime.fallback import Fallback
+from kserve_llm.runtime.files import one_line
 from kserve_llm.runtime.hosted import HostedModel, Unsupported
+from kserve_llm.runtime.model_config import architecture_name, quantization, runs_own_code
 from kserve_llm.runtime.network import Inputs, Network
 from kserve_llm.runtime.packed import Packed
 from kserve_llm.runtime.probe import Probe
@@ -43,7 +45,6 @@ class _GeneralNetwork(HostedModel):
         return Fallback(self, probe)
 
     def allocate(self, blocks: int, max_tokens: int, max_model_len: int) -> None:
-        self.check_length(max_model_len)
         self._way.allocate(blocks)
 
     def run(self, hidden: Tensor, inputs: Inputs, batch: Batch) -> Tensor:
@@ -54,10 +55,11 @@ class _GeneralNetwork(HostedModel):
 
 
 def load_general(folder: Path, hf_config: Any, config: EngineConfig, kernels: Kernels) -> Network:
-    name = (hf_config.architectures or [hf_config.model_type])[0]
-    if config.tensor_parallel_size > 1:
-        raise StartupError(f"--tensor_parallel_size needs the fused decoder, which does not run {name}")
-    _check_class(name, hf_config, config)
+    name = architecture_name(hf_config)
+    if type(hf_config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not runs_own_code(hf_config, config):
+        own_code = "AutoModelForCausalLM" in getattr(hf_config, "auto_map", ())
+        remedy = "; pass --trust_remote_code to run its own code" if own_code else ""
+        raise StartupError(f"transformers cannot run {name} as a causal language model{remedy}")
     method = _check_quantization(hf_config, config)
     try:
         return _GeneralNetwork(_read(folder, hf_config, config, kernels), config, kernels)
@@ -70,23 +72,12 @@ def load_general(folder: Path, hf_config: Any, config: EngineConfig, kernels: Ke
 
 
 def _reason(error: Exception) -> str:
-    text = " ".join(str(error).split())[:300]
-    return text if isinstance(error, Unsupported) else f"{type(error).__name__}: {text}"
-
-
-def _check_class(name: str, hf_config: Any, config: EngineConfig) -> None:
-    built_in = type(hf_config) in MODEL_FOR_CAUSAL_LM_MAPPING
-    remote = "AutoModelForCausalLM" in (getattr(hf_config, "auto_map", None) or {})
-    if getattr(hf_config, "is_encoder_decoder", False) or not (built_in or remote):
-        raise StartupError(f"{name} is not a causal language model")
-    if not built_in and not config.trust_remote_code:
-        raise StartupError(f"{name} comes with its own Python code; pass --trust_remote_code to run it")
+    return str(error) if isinstance(error, Unsupported) else f"{type(error).__name__}: {one_line(error)}"
 
 
 def _check_quantization(hf_config: Any, config: EngineConfig) -> str | None:
     """The method that the checkpoint was quantized with, if any."""
-    configs = (hf_config, hf_config.get_text_config(decoder=True))
-    settings = next(filter(None, (getattr(each, "quantization_config", None) for each in configs)), None)
+    settings = quantization(hf_config)
     if settings is None or config.random_weights:
         return None
     method = str(settings.get("quant_method", "bitsandbytes" if "load_in_8bit" in settings else "an unnamed method"))
@@ -105,11 +96,6 @@ def _read(folder: Path, hf_config: Any, config: EngineConfig, kernels: Kernels) 
         torch.manual_seed(0)
         with kernels.device:
             return AutoModelForCausalLM.from_config(hf_config, **options).eval().requires_grad_(False)
-    if not any(folder.glob("*.safetensors")):
-        if not any(folder.glob("pytorch_model*.bin")):
-            raise StartupError(f"{config.source} has no weights: no .safetensors file")
-        if not config.allow_pickle:
-            raise StartupError(f"{config.source} has only pickled weights, which can run code; pass --allow_pickle")
     model, report = AutoModelForCausalLM.from_pretrained(
         folder,
         config=hf_config,

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
-from kserve_llm.errors import StartupError
 from kserve_llm.kernels.base import Linear, Segments
 from kserve_llm.kernels.reference import Kernels
 from kserve_llm.runtime.network import Projection, Site
@@ -161,8 +160,13 @@ class HostedModel:
         return scale, high if high < scale * huge / 2 else None
 
     def _pin_long_rope(self) -> int | None:
-        """transformers picks LongRoPE's factors by the batch's last position; make each row choose for itself."""
-        switches = {rope["original_max_position_embeddings"] for rope in self._ropes("longrope")}
+        """transformers picks LongRoPE's factors by the batch's last position; make each row choose for itself.
+
+        Dynamic RoPE does the same, but only past `max_position_embeddings`, which no sequence reaches.
+        """
+        parameters = getattr(self.config, "rope_parameters", None) or {}
+        ropes = [value for value in parameters.values() if isinstance(value, dict)] or [parameters]
+        switches = {rope["original_max_position_embeddings"] for rope in ropes if rope.get("rope_type") == "longrope"}
         if not switches:
             return None
         rotaries = [module for module in self.model.modules() if "longrope" in str(getattr(module, "rope_type", ""))]
@@ -182,18 +186,6 @@ class HostedModel:
         long = forward(x, F.pad(position_ids, (0, 1), value=switch), *args, **kwargs)
         chosen = self._rows.long_rope[:, None]
         return tuple(torch.where(chosen, far[..., :-1, :], near) for far, near in zip(long, short, strict=True))
-
-    def _ropes(self, kind: str) -> list[dict[str, Any]]:
-        parameters = getattr(self.config, "rope_parameters", None) or {}
-        by_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
-        return [rope for rope in by_layer_type or [parameters] if rope.get("rope_type") == kind]
-
-    def check_length(self, max_model_len: int) -> None:
-        if self._ropes("dynamic") and max_model_len > self.config.max_position_embeddings:
-            raise StartupError(
-                f"--max_model_len must be at most {self.config.max_position_embeddings}: past that, this model's "
-                "dynamic RoPE would let one request change another"
-            )
 
     def keep_adaptable_sites(self) -> None:
         """An adapter finds its rows by position, so it cannot change an expert, or a layer that is not called."""

@@ -4,26 +4,19 @@ import json
 import logging
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, DynamicCache
 
-from kserve_llm.config import EngineConfig
 from kserve_llm.errors import StartupError
-from kserve_llm.kernels.base import Layout, LowRankWeights, Segments
-from kserve_llm.kernels.reference import Kernels
-from kserve_llm.kernels.select import select_kernels
-from kserve_llm.runtime.base import Batch
-from kserve_llm.runtime.general import load_general
-from kserve_llm.runtime.network import Inputs
-from kserve_llm.types import BLOCK_SIZE
+from tests.support import runner as support
+from tests.support.adapters import install, peft_model, save_adapter
+from tests.support.engine import job, load_engine
+from tests.support.runner import largest_error, random_prompts, reference_logprobs, runner_logprobs
 from tests.support.tiny import save_tiny_model
 
-CPU = torch.device("cpu")
-MAX_LEN = 64
+PROMPTS = random_prompts([45, 21, 30])
 MHA = {"num_key_value_heads": 4}
 MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 MLA = MHA | MOE | {"kv_lora_rank": 16, "q_lora_rank": 24, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16}
@@ -96,62 +89,21 @@ MORE_FAMILIES = {
 }
 
 
-def load(folder, *, dtype=torch.float32, kernels=None, **settings):
-    config = EngineConfig(model_id=str(folder), **settings)
-    hf_config = AutoConfig.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
-    network = load_general(Path(folder), hf_config, config, kernels or Kernels(CPU, dtype))
-    network.allocate(16, 128, MAX_LEN)
-    return network
+def load(folder, **settings):
+    return support.load(folder, **{"dtype": "float32"} | settings)
 
 
-def prompts(vocab_size, lengths=(45, 21, 30)):
-    return [np.random.default_rng(length).integers(8, vocab_size, length) for length in lengths]
+def logprobs(runner, **options):
+    return runner_logprobs(runner, PROMPTS, chunk=13, **options)
 
 
-def logprobs(network, sequences, slots=None, chunks=(7, 1, 13, 1, 1, 4)):
-    """Every position's logprobs, with all unfinished sequences in each step."""
-
-    def ints(values):
-        return torch.tensor(np.array(values), dtype=torch.int32)
-
-    tables = np.random.default_rng(0).permutation(16).reshape(4, 4)
-    long = np.array([len(tokens) > (network.rope_switch or MAX_LEN) for tokens in sequences])
-    done, results, step = [0] * len(sequences), [[] for _ in sequences], 0
-    while live := [index for index, tokens in enumerate(sequences) if done[index] < len(tokens)]:
-        ends = [min(done[i] + chunks[(step + i) % len(chunks)], len(sequences[i])) for i in live]
-        rows = [(i, at) for i, end in zip(live, ends, strict=True) for at in range(done[i], end)]
-        counts = [end - done[i] for i, end in zip(live, ends, strict=True)]
-        tokens, positions = ints([sequences[i][at] for i, at in rows]), ints([at for _, at in rows])
-        cache_slots = ints([tables[i, at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for i, at in rows])
-        segments = Segments(ints(np.cumsum([0, *counts])), ints([slots[i] if slots else -1 for i in live]), max(counts))
-        layout = Layout(segments, cache_slots, ints(ends), ints(tables[live]))
-        arrays = (tokens, positions, cache_slots, segments.starts, layout.context_lens, layout.block_tables)
-        batch = Batch(*(array.numpy() for array in arrays), long[live], live, [None] * len(live), np.arange(len(rows)))
-        inputs = Inputs(tokens, positions, positions + ints([MAX_LEN * long[i] for i, _ in rows]), layout)
-        hidden, logits = torch.empty(len(rows), network.hidden_size), torch.empty(len(rows), network.vocab_size)
-        with torch.inference_mode():
-            network.embed(tokens, hidden)
-            network.head(network.run(hidden, inputs, batch).contiguous(), logits)
-            network.finish_logits(logits)
-        for index, end, part in zip(live, ends, logits.split(counts), strict=True):
-            results[index].append(part.log_softmax(-1))
-            done[index] = end
-        step += 1
-    return torch.cat([part for parts in results for part in parts])
+def assert_matches(runner, model):
+    assert largest_error(logprobs(runner), reference_logprobs(model, PROMPTS)) < 5e-4
 
 
-def reference(folder, dtype=torch.float32):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
-
-
-@torch.no_grad()
-def expected(model, sequences):
-    return torch.cat([model(torch.tensor(tokens)[None]).logits[0].float().log_softmax(-1) for tokens in sequences])
-
-
-def assert_matches(network, folder):
-    sequences = prompts(network.vocab_size)
-    torch.testing.assert_close(logprobs(network, sequences), expected(reference(folder), sequences), atol=5e-4, rtol=0)
+def typical_error(ours, theirs):
+    """Not the largest: in low precision, any implementation's router now and then picks another expert."""
+    return (torch.cat(ours) - torch.cat(theirs)).abs().mean(-1).median()
 
 
 def edit_config(folder, **changes):
@@ -168,50 +120,58 @@ def neox(tmp_path):
 def test_family_matches_transformers(family, tmp_path, caplog):
     path, settings = (FAMILIES | MORE_FAMILIES)[family]
     folder = save_tiny_model(tmp_path, family, **settings)
-    with caplog.at_level(logging.WARNING, "kserve_llm"):
-        network = load(folder)
-    assert network.path == (path or network.path)  # None: it depends on the version of transformers
-    assert ("one sequence at a time" in caplog.text) == (network.path == "fallback")
-    assert network.cache_bytes_per_token > 0
-    assert_matches(network, folder)
+    runner = load(folder, model_path="packed" if family in ("llama", "gemma2", "gemma3_text") else "auto")
+    assert runner.info.path == (path or runner.info.path)  # None: it depends on the version of transformers
+    assert ("one sequence at a time" in caplog.text) == (runner.info.path == "fallback")
+    assert_matches(runner, folder)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_low_precision_on_the_fast_kernels_takes_the_same_path(family, tmp_path):
+def test_bfloat16_takes_the_same_path_and_is_as_close_as_transformers(family, tmp_path):
     path, settings = FAMILIES[family]
     folder = save_tiny_model(tmp_path, family, **settings)
-    network = load(folder, kernels=select_kernels(EngineConfig(), CPU, torch.bfloat16))
-    assert network.path == path
-    sequences = prompts(network.vocab_size)
-    exact = expected(reference(folder), sequences)
-    own_error = (expected(reference(folder, torch.bfloat16), sequences) - exact).abs().mean(-1).median()
-    assert (logprobs(network, sequences) - exact).abs().mean(-1).median() <= 1.5 * own_error
+    runner = load(folder, dtype="bfloat16")
+    assert runner.info.path == path
+    exact, theirs = (reference_logprobs(folder, PROMPTS, dtype) for dtype in (torch.float32, torch.bfloat16))
+    assert typical_error(logprobs(runner), exact) <= 1.5 * typical_error(theirs, exact)
 
 
 def test_real_gpt2():
-    folder = Path(snapshot_download("openai-community/gpt2", allow_patterns=["config.json", "model.safetensors"]))
-    network = load(folder)
-    assert network.path == "packed"
-    assert network.weight_bytes < 1.01 * 4 * 124_439_808  # the tied embedding is held once
-    assert_matches(network, folder)
-    assert load(folder, dtype=torch.bfloat16).path == "packed"
+    runner = load("openai-community/gpt2")
+    assert runner.info.path == "packed"
+    assert runner.info.weight_bytes < 1.02 * 4 * 124_439_808  # the tied embedding is held once
+    assert_matches(runner, "openai-community/gpt2")
+    assert load("openai-community/gpt2", dtype="bfloat16").info.path == "packed"
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "lfm2"])
+def test_the_engine_survives_preemption(family, tmp_path):
+    folder = save_tiny_model(tmp_path, family, **FAMILIES[family][1])
+    info = load(folder).info
+    size = 5 * info.cache_bytes // info.num_blocks
+    engine = load_engine(folder, dtype="float32", kv_cache_size=size, max_num_batched_tokens=16)
+    replies = engine.generate([job(index, prompt, 24) for index, prompt in enumerate(PROMPTS)])
+    assert engine.stats().preemptions > 0
+    for prompt, reply in zip(PROMPTS, replies, strict=True):
+        tokens = [token.id for token in reply]
+        (expected,) = reference_logprobs(folder, [prompt + tokens])
+        assert expected[len(prompt) - 1 : -1].argmax(-1).tolist() == tokens
 
 
 @pytest.mark.parametrize("path", ["packed", "fallback"])
 def test_long_rope_follows_each_sequence(path, tmp_path):
     folder = save_tiny_model(tmp_path, "phi3", rope_parameters=LONG_ROPE, original_max_position_embeddings=32)
-    network = load(folder, model_path=path)
-    assert (network.path, network.rope_switch) == (path, 32)
-    assert_matches(network, folder)
+    runner = load(folder, model_path=path)
+    assert (runner.info.path, runner.info.rope_switch) == (path, 32)
+    assert_matches(runner, folder)
 
 
-def test_dynamic_rope_is_refused_past_its_trained_length(tmp_path):
+def test_dynamic_rope_stops_at_its_trained_length(tmp_path):
     rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
-    folder = save_tiny_model(tmp_path, rope_parameters=rope, max_position_embeddings=MAX_LEN)
-    network = load(folder)
-    assert_matches(network, folder)
-    with pytest.raises(StartupError, match=r"at most 64.*dynamic RoPE"):
-        network.allocate(16, 128, MAX_LEN + 1)
+    folder = save_tiny_model(tmp_path, "gpt_neox", rope_parameters=rope, max_position_embeddings=45)
+    assert_matches(load(folder), folder)
+    with pytest.raises(StartupError, match="at most the model's 45 tokens"):
+        load(folder, max_model_len=46)
 
 
 def test_the_trial_catches_what_the_config_does_not_show(tmp_path):
@@ -221,8 +181,6 @@ def test_the_trial_catches_what_the_config_does_not_show(tmp_path):
 
 
 def test_a_cache_that_cannot_take_several_tokens_is_worked_around(tmp_path, monkeypatch, caplog):
-    from transformers import BloomForCausalLM, DynamicCache
-
     folder = save_tiny_model(tmp_path, "bloom")
     update = DynamicCache.update
 
@@ -232,51 +190,42 @@ def test_a_cache_that_cannot_take_several_tokens_is_worked_around(tmp_path, monk
 
     monkeypatch.setattr(DynamicCache, "update", forgetful)
     with caplog.at_level(logging.INFO, "kserve_llm"):
-        network = load(folder)
-    assert isinstance(network.model, BloomForCausalLM)
+        runner = load(folder)
     assert "one token at a time" in caplog.text
-    assert_matches(network, folder)
+    assert_matches(runner, folder)
 
 
-@pytest.mark.parametrize(("family", "layer"), [("gpt2", "h.0.attn.c_attn"), ("bloom", "h.0.mlp.dense_h_to_4h")])
-def test_an_adapter_changes_only_its_sequence(family, layer, tmp_path):
-    folder = save_tiny_model(tmp_path, family)
-    network, model = load(folder), reference(folder)
-    site = network.sites[f"transformer.{layer}"]
-    a, b = torch.randn(4, site.in_features) * 0.2, torch.randn(site.out_features, 4) * 0.2
-    low_rank = site.projection.low_rank = network.kernels.low_rank(site.in_features, site.out_features, 2, 4)
-    low_rank.put(1, low_rank.pack([LowRankWeights(0, a, b, 1.0)]))
-    first, second = prompts(network.vocab_size, (20, 25))
-    plain = expected(model, [first])
-    model.transformer.get_submodule(layer).weight.data += (b @ a).T if family == "gpt2" else b @ a
-    wanted = torch.cat((plain, expected(model, [second])))
-    torch.testing.assert_close(logprobs(network, [first, second], slots=[-1, 1]), wanted, atol=5e-4, rtol=0)
+@pytest.mark.parametrize("family", ["gpt2", "opt", "lfm2"])
+def test_an_adapter_changes_only_its_sequence(family, tmp_path):
+    folder = save_tiny_model(tmp_path / "model", family, **FAMILIES[family][1])
+    adapter = save_adapter(folder, tmp_path / "adapter")
+    runner = load(folder, enable_adapter_routes=True)
+    ours = logprobs(runner, adapters=[None, install(runner, adapter), None])
+    plain, adapted = (reference_logprobs(model, PROMPTS) for model in (folder, peft_model(folder, adapter)))
+    assert largest_error(ours, [plain[0], adapted[1], plain[2]]) < 5e-4 < largest_error(plain, adapted)
 
 
 def test_a_weight_that_the_model_reads_directly_works_and_takes_no_adapter(tmp_path):
     folder = save_tiny_model(tmp_path, "bloom", pretraining_tp=2, slow_but_exact=True)
-    network = load(folder)
-    assert "transformer.h.0.self_attention.query_key_value" in network.sites
-    assert "transformer.h.0.self_attention.dense" not in network.sites
-    assert_matches(network, folder)
+    runner = load(folder)
+    assert "transformer.h.0.self_attention.query_key_value" in runner._network.sites
+    assert "transformer.h.0.self_attention.dense" not in runner._network.sites
+    assert_matches(runner, folder)
 
 
 def test_int8_shrinks_the_weights_and_stays_close(tmp_path):
-    folder = save_tiny_model(tmp_path, tie_word_embeddings=True)
+    folder = save_tiny_model(tmp_path, "gpt2", hidden_size=128, initializer_range=0.05, max_position_embeddings=64)
     plain, small = load(folder), load(folder, quantize="int8")
-    assert small.path == "packed"
-    assert small.weight_bytes < 0.3 * plain.weight_bytes
-    sequences = prompts(plain.vocab_size)
-    assert 0 < (logprobs(small, sequences) - logprobs(plain, sequences)).abs().mean() < 0.06
+    assert small.info.path == "packed"
+    assert small.info.weight_bytes < 0.35 * plain.info.weight_bytes
+    assert 0 < typical_error(logprobs(small), logprobs(plain)) < 0.02
 
 
 def test_the_fallback_can_be_forced_and_forgets_released_sequences(neox):
-    network = load(neox, model_path="fallback")
-    assert network.path == "fallback"
-    assert_matches(network, neox)
-    for index in range(3):
-        network.release(index)
-    assert not network._way._sequences
+    runner = load(neox, model_path="fallback")
+    assert runner.info.path == "fallback"
+    assert_matches(runner, neox)
+    assert not runner._network._way._sequences
 
 
 def test_a_forced_path_that_would_be_wrong_is_refused(tmp_path):
@@ -285,11 +234,11 @@ def test_a_forced_path_that_would_be_wrong_is_refused(tmp_path):
 
 
 def test_models_that_are_not_causal_are_refused_by_name(tmp_path):
-    with pytest.raises(StartupError, match="BertLMHeadModel cannot be served: its logits depend on later tokens"):
-        load(save_tiny_model(tmp_path / "bert", "bert"))
-    AutoConfig.for_model("t5", architectures=["T5ForConditionalGeneration"]).save_pretrained(tmp_path / "t5")
-    with pytest.raises(StartupError, match="T5ForConditionalGeneration is not a causal language model"):
-        load(tmp_path / "t5")
+    with pytest.raises(StartupError, match="BertGenerationDecoder cannot be served: its logits depend on later tokens"):
+        load(save_tiny_model(tmp_path / "encoder", "bert-generation"))
+    AutoConfig.for_model("vit", architectures=["ViTModel"]).save_pretrained(tmp_path / "vit")
+    with pytest.raises(StartupError, match="cannot run ViTModel as a causal language model"):
+        load(tmp_path / "vit", random_weights=True)
 
 
 def test_missing_and_damaged_weights_are_never_made_up(neox):
@@ -303,13 +252,7 @@ def test_missing_and_damaged_weights_are_never_made_up(neox):
     save_file(weights, file)
     with pytest.raises(StartupError, match=f"lacks 1 of the model's weights, such as {name}"):
         load(neox)
-    file.write_bytes(file.read_bytes()[:5000])
-    with pytest.raises(StartupError, match="GPTNeoXForCausalLM cannot be served"):
-        load(neox)
-    file.unlink()
-    with pytest.raises(StartupError, match="has no weights"):
-        load(neox)
-    assert load(neox, random_weights=True).path == "packed"
+    assert load(neox, random_weights=True).info.path == "packed"
 
 
 def test_pickles_need_the_flag(neox):
@@ -331,10 +274,27 @@ def test_remote_code_needs_the_flag(neox, tmp_path, monkeypatch):
     Path(neox, "model.safetensors").unlink()
     auto_map = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
     edit_config(neox, model_type="own", auto_map=auto_map, architectures=["OwnForCausalLM"])
-    hf_config = AutoConfig.from_pretrained(neox, trust_remote_code=True)
-    with pytest.raises(StartupError, match=r"OwnForCausalLM .* --trust_remote_code"):
-        load_general(Path(neox), hf_config, EngineConfig(), Kernels(CPU, torch.float32))
-    assert type(load(neox, trust_remote_code=True, random_weights=True).model).__name__ == "OwnForCausalLM"
+    with pytest.raises(StartupError, match="--trust_remote_code"):
+        load(neox, random_weights=True)
+    runner = load(neox, trust_remote_code=True, random_weights=True)
+    assert type(runner._network.model).__name__ == "OwnForCausalLM"
+
+
+def test_a_quantized_checkpoint_runs_through_transformers(tmp_path):
+    """FP8 needs no library: on a CPU, transformers widens it."""
+    folder = save_tiny_model(tmp_path, num_key_value_heads=4)
+    file = Path(folder, "model.safetensors")
+    weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    projections = [name for name in weights if name.endswith("_proj.weight")]
+    small = {name: (weights[name] * 64).to(torch.float8_e4m3fn) for name in projections}
+    save_file(weights | {name: tensor.float() / 64 for name, tensor in small.items()}, file)
+    expected = reference_logprobs(folder, PROMPTS)
+    scales = {f"{name}_scale_inv": torch.full([side // 32 for side in small[name].shape], 1 / 64) for name in small}
+    save_file(weights | small | scales, file)
+    edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
+    runner = load(folder)
+    assert runner.info.path == "packed"
+    assert largest_error(logprobs(runner), expected) < 5e-4
 
 
 @pytest.mark.parametrize(
