@@ -22,6 +22,7 @@ from kserve_llm.api.grpc import grpc_server
 from kserve_llm.api.request_log import RequestLog
 from kserve_llm.errors import StartupError
 from kserve_llm.logs import configure_logging
+from kserve_llm.runtime.hardware import format_size
 from kserve_llm.service.catalog import Catalog
 from kserve_llm.service.generate import Service
 from kserve_llm.types import BLOCK_SIZE
@@ -187,10 +188,10 @@ def _summary(service: Service, url: str, needs_key: bool) -> str:
     body = '{"text_input": "The capital of France is", "parameters": {"temperature": 0}}'
     return (
         f"{service.name} is ready\n"
-        f"  model    {info.architecture}, {info.dtype}, {info.weight_bytes / 2**20:,.0f} MiB of weights\n"
+        f"  model    {info.architecture}, {info.dtype}, {format_size(info.weight_bytes)} of weights\n"
         f"  device   {info.device}{threads}, {info.kernels} kernels, {info.path} path\n"
         f"  replies  {promise}\n"
-        f"  cache    {info.num_blocks * BLOCK_SIZE:,} tokens in {info.cache_bytes / 2**20:,.0f} MiB; "
+        f"  cache    {info.num_blocks * BLOCK_SIZE:,} tokens in {format_size(info.cache_bytes)}; "
         f"{info.max_num_seqs} sequences at once, of up to {info.max_model_len:,} tokens\n"
         f"  try      curl {url}/v2/models/{service.name}/generate{key} -d '{body}'"
     )

@@ -20,8 +20,8 @@ from kserve_llm.api.app import Neighbours
 from kserve_llm.api.request_log import Entry, RequestLog
 from kserve_llm.api.routing import parsed, public_error
 from kserve_llm.api.v2.dialect import Outputs
-from kserve_llm.api.v2.proto import TRITON, infer_response, read_infer
-from kserve_llm.api.v2.routes import metadata_of
+from kserve_llm.api.v2.proto import TRITON, config_response, infer_response, read_infer
+from kserve_llm.api.v2.routes import config_of, metadata_of
 from kserve_llm.errors import DeadlineExceeded, InvalidRequest, NotFound, RequestError
 from kserve_llm.service.catalog import Catalog
 
@@ -51,6 +51,7 @@ def grpc_server(
         "ServerMetadata": ours.unary("ServerMetadata", pb.ServerMetadataRequest, stock.ServerMetadata),
         "ModelReady": ours.unary("ModelReady", pb.ModelReadyRequest, ours.model_ready),
         "ModelMetadata": ours.unary("ModelMetadata", pb.ModelMetadataRequest, ours.metadata),
+        "ModelConfig": ours.unary("ModelConfig", pb.ModelMetadataRequest, ours.config),  # the same fields
         "ModelInfer": ours.unary("ModelInfer", pb.ModelInferRequest, ours.infer),
         "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(ours.stream),
         "RepositoryIndex": ours.unary("RepositoryIndex", TRITON["IndexRequest"], ours.index),
@@ -113,9 +114,10 @@ class _Servicer:
             entry = self._entry(method, context, probe)
             await context.send_initial_metadata([("x-request-id", entry.id)])
             with self._logged(entry):
-                if not probe:
-                    self.keys.check(entry.headers)
                 request = _decoded(message, raw)
+                entry.probe |= method == "ModelReady" and any(request.name == s.name for s in self.catalog.services)
+                if not entry.probe:
+                    self.keys.check(entry.headers)
                 if (theirs := self._for_neighbour(method, request)) is None:
                     return (await answer(request, entry)).SerializeToString()
                 return (await self._stock(method, theirs, context)).SerializeToString()
@@ -128,7 +130,7 @@ class _Servicer:
         """The request as KServe takes it, if it names one of the server's other models."""
         if not isinstance(request, TRITON["LoadRequest"]):
             name = getattr(request, "model_name", None) or getattr(request, "name", "")
-            return request if name in self.neighbours else None
+            return request if name in self.neighbours and hasattr(self.stock, method) else None
         name = request.triton_name or request.kserve_name
         theirs = name in self.neighbours or (method == "RepositoryModelLoad" and self.neighbours.may_load(name))
         return getattr(pb, f"{method}Request")(model_name=name) if theirs else None
@@ -160,6 +162,9 @@ class _Servicer:
 
     async def metadata(self, request: Any, entry: Entry) -> Any:
         return pb.ModelMetadataResponse(**metadata_of(await self.catalog.find(request.name, request.version or None)))
+
+    async def config(self, request: Any, entry: Entry) -> Any:
+        return config_response(config_of(await self.catalog.find(request.name, request.version or None)))
 
     async def index(self, request: Any, entry: Entry) -> Any:
         entries = await adapters.repository_index(self.catalog, request.ready)

@@ -72,8 +72,7 @@ class Tracing:
         if error and (generation or error.status >= 500):
             span.set_status(trace.StatusCode.ERROR, error.error_type)
         if generation:
-            timings, parent = generation.timings(), trace.set_span_in_context(span)
-            at = max(start, end - int((time.monotonic() - generation._arrived) * 1e9))
+            timings, parent, at = generation.timings(), trace.set_span_in_context(span), start
             for phase in ("validation", "queue", "inference"):
                 child = self._tracer.start_span(phase, parent, start_time=at)
                 child.end(at := min(end, at + int(getattr(timings, phase) * 1e9)))

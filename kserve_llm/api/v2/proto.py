@@ -21,10 +21,23 @@ _TRITON: dict[str, list[tuple[int, str, Any]]] = {
     "IndexRequest": [(2, "ready", "bool")],
     "IndexEntry": [(1, "name", "string"), (2, "version", "string"), (3, "state", "string"), (4, "reason", "string")],
     "IndexResponse": [(1, "models", ["IndexEntry"])],
+    "Tensor": [(1, "name", "string"), (2, "data_type", "int32"), (4, "dims", ["int64"]), (8, "optional", "bool")],
+    "Output": [(1, "name", "string"), (2, "data_type", "int32"), (3, "dims", ["int64"])],
+    "Policy": [(1, "decoupled", "bool")],
+    "Config": [
+        (1, "name", "string"),
+        (4, "max_batch_size", "int32"),
+        (5, "input", ["Tensor"]),
+        (6, "output", ["Output"]),
+        (17, "backend", "string"),
+        (19, "model_transaction_policy", "Policy"),
+    ],
+    "ConfigResponse": [(1, "config", "Config")],
     # KServe has the model's name where Triton has the repository's.
     "LoadRequest": [(1, "kserve_name", "string"), (2, "triton_name", "string"), (3, "parameters", ["bytes"])],
 }
 _CONTENTS = {"BOOL": "bool", "BYTES": "bytes", "INT64": "int64", "UINT64": "uint64", "FP32": "fp32", "FP64": "fp64"}
+_DATA_TYPES = {"TYPE_BOOL": 1, "TYPE_UINT32": 4, "TYPE_FP32": 11, "TYPE_STRING": 13}
 _MAX_ENTRIES = 256
 
 
@@ -55,7 +68,7 @@ def read_infer(request: Any, config: Config) -> Translation:
     inputs = []
     for index, tensor in enumerate(request.inputs):
         kind = _CONTENTS.get(tensor.datatype, "uint" if tensor.datatype.startswith("UINT") else "int")
-        data = raws[index] if raws else list(getattr(tensor.contents, f"{kind}_contents"))
+        data = raws[index] if raws else getattr(tensor.contents, f"{kind}_contents")[: config.max_json_values]
         inputs.append((tensor.name, tensors.elements(tensor.name, tensor.datatype, tensor.shape, data, config)))
     parameters = {name: _value(parameter) for name, parameter in request.parameters.items()}
     return Translation.of_tensors(inputs, parameters, [output.name for output in request.outputs], config)
@@ -65,6 +78,14 @@ def _value(parameter: Any) -> Any:
     """KServe's message has no floats, but keeps them as unknown fields."""
     given = TRITON["Parameter"].FromString(parameter.SerializeToString()).ListFields()
     return given[0][1] if given else None
+
+
+def config_response(config: Mapping[str, Any]) -> Any:
+    numbered = {
+        side: [tensor | {"data_type": _DATA_TYPES[tensor["data_type"]]} for tensor in config[side]]
+        for side in ("input", "output")
+    }
+    return TRITON["ConfigResponse"](config={**config, **numbered})
 
 
 def infer_response(head: Mapping[str, Any], values: Mapping[str, list[Any]]) -> Any:

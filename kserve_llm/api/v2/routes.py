@@ -62,6 +62,26 @@ async def metadata(call: Call) -> Any:
     return metadata_of(await _target(call))
 
 
+def config_of(target: Target) -> dict[str, Any]:
+    """The part of Triton's model configuration that its clients read."""
+
+    def described(name: str, datatype: str, size: int) -> dict[str, Any]:
+        return {"name": name, "data_type": "TYPE_" + datatype.replace("BYTES", "STRING"), "dims": [size]}
+
+    return {
+        "name": target.name,
+        "backend": "kserve-llm",
+        "max_batch_size": 0,
+        "input": [described(*pair, 1) | {"optional": pair[0] != "text_input"} for pair in tensors.INPUTS.items()],
+        "output": [described(*pair, -1) for pair in tensors.OUTPUTS.items()],
+        "model_transaction_policy": {"decoupled": True},
+    }
+
+
+async def model_config(call: Call) -> Any:
+    return config_of(await _target(call))
+
+
 async def _start(call: Call) -> tuple[Translation, Generation, dict[str, Any]]:
     """The request, its generation, and the fields that each reply or event has."""
     target, config = await _target(call), call.catalog.config
@@ -183,6 +203,7 @@ ROUTES = [
     _route("GET", ["/v2/health/live", "/"], live, "Whether every engine is alive", response=schemas.ServerLive),
     _route("GET", ["/v2/health/ready"], ready, "Whether every model takes requests", response=schemas.ServerReady),
     _route("GET", _of_a_model("/ready"), model_ready, "Whether a model takes requests", response=schemas.ModelReady),
+    _route("GET", _of_a_model("/config"), model_config, "Triton's model configuration", response=dict[str, Any]),
     _route("GET", _of_a_model(""), metadata, "A model's tensors", response=schemas.ModelMetadata),
     _route(
         "POST",
