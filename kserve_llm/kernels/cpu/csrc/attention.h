@@ -67,6 +67,7 @@ public:
     }
 
 private:
+    Size block_at(size_t position) const { return table[position / STRIP]; }
     Size query_head(Size row) const { return head * op.group + row % op.group; }
 
     // Scores are kept as powers of two.
@@ -89,32 +90,28 @@ private:
 
     template <int Count>
     void attend_span(Size row, Size span) {
-        // Fewer rows take more strips at once, to keep enough sums in flight.
-        constexpr int strips = std::min(REGISTER_SUMS / STRIP_VECTORS / Count, 4) / 2 * 2 + (Count * STRIP_VECTORS * 2 > REGISTER_SUMS);
+        constexpr int strips = strips_for(Count);
         const Size first = std::max(span, rows[row].first / STRIP * STRIP);
         const Size stop = std::min(span + SPAN, rows[row + Count - 1].stop);
         if (first >= stop) return;
-        for (Size key = first; key < stop; key += strips * STRIP) score<Count, strips>(row, first, key, rows[row + Count - 1].stop);
+        for (Size key = first; key < stop; key += strips * STRIP) score<Count, strips>(row, first, key, stop);
         for (Size i = 0; i < Count; ++i) weigh(row + i, scores[i], first, round_up(stop - first, STRIP));
         for (Size strip = 0; strip < cache.value_strips(); strip += strips) add_values<Count, strips>(row, first, stop, strip);
     }
 
-    // Strips past the end repeat the last one, and their results go unused. Meanwhile these blocks' values and the
-    // next blocks' keys are prefetched.
+    // Strips past the end repeat the last one, and their results go unused. A decoding step has too few rows to hide
+    // the wait for memory, so it prefetches: a span's values during its keys, and the next span's keys after that.
     template <int Count, int Strips>
-    __attribute__((noinline)) void score(Size row, Size first, Size key, Size end) {
-        const auto block = [&](Size i) { return table[std::min(key / STRIP + i, (end - 1) / STRIP)]; };
-        const T* strips[Strips];
-        uintptr_t ahead[Strips][2];
+    __attribute__((noinline)) void score(Size row, Size first, Size key, Size stop) {
+        const T *strips[Strips], *values[Strips];
         UNROLL for (int i = 0; i < Strips; ++i) {
-            strips[i] = cache.keys<T>(block(i), head);
-            ahead[i][0] = uintptr_t(cache.values<T>(block(i), head));
-            ahead[i][1] = uintptr_t(cache.keys<T>(block(i + Strips), head));
+            const Size block = block_at(std::min(key + i * STRIP, stop - 1));
+            strips[i] = cache.keys<T>(block, head);
+            values[i] = cache.values<T>(block, head);
         }
         Tile<Format, Count, Strips> tile;
-        tile.multiply(queries + row * cache.key_dim, cache.key_dim, strips, STRIP, cache.key_dim, [&](Size step, int vector, Floats) {
-            if (Count < Format::rows && vector % STRIP_VECTORS == 0)
-                UNROLL for (uintptr_t address : ahead[vector / STRIP_VECTORS]) prefetch(address + step * STRIP * sizeof(T));
+        tile.multiply(queries + row * cache.key_dim, cache.key_dim, strips, cache.key_dim, [&](Size step, int i) {
+            if (Count < Format::rows) prefetch(uintptr_t(values[i]) + step * STRIP * sizeof(T));
         });
         tile.each([&](int i, int column, Floats sum) { store(scores[i] + key - first + column, sum); });
     }
@@ -151,14 +148,18 @@ private:
     // Stops at the last key that was written, since a zero weight does not cancel a NaN.
     template <int Count, int Strips>
     __attribute__((noinline)) void add_values(Size row, Size first, Size stop, Size strip) {
+        const Size last = rows[row + Count - 1].stop - 1;
         float* to = sums + row * sums_width + strip * STRIP;
         Tile<Format, Count, Strips> tile;
         tile.each([&](int i, int column, Floats& sum) { sum = load(to + i * sums_width + column); });
         for (Size key = first; key < stop; key += STRIP) {
-            const T* values = cache.values<T>(table[key / STRIP], head);
+            const T* values = cache.values<T>(block_at(key), head);
+            const uintptr_t ahead = uintptr_t(cache.keys<T>(block_at(std::min(key + SPAN, last)), head));
             const T* strips[Strips];
             UNROLL for (int i = 0; i < Strips; ++i) strips[i] = values + std::min(strip + i, cache.value_strips() - 1) * STRIP * STRIP;
-            tile.multiply(&scores[0][0] + key - first, SPAN + WIDEST, strips, STRIP, std::min(STRIP, stop - key), [](Size, int, Floats) {});
+            tile.multiply(&scores[0][0] + key - first, SPAN + WIDEST, strips, std::min(STRIP, stop - key), [&](Size step, int i) {
+                if (Count < Format::rows) prefetch(ahead + ((strip + i) * STRIP + step) * STRIP * sizeof(T));
+            });
         }
         tile.each([&](int i, int column, Floats sum) { store(to + i * sums_width + column, sum); });
     }

@@ -1,16 +1,7 @@
-// out = x @ weights.T + bias, in two phases: convert the rows of x, then multiply panel by panel.
+// out = x @ weights.T + bias, in two phases: convert the rows of x, then multiply strip by strip.
 #pragma once
 
 #include "matrix.h"
-
-#ifndef ROW_BLOCK_
-#define ROW_BLOCK_ 128
-#endif
-#ifndef AHEAD_
-#define AHEAD_ 2048
-#endif
-constexpr Size ROW_BLOCK = ROW_BLOCK_;        // rows that stay in the second-level cache while the panels pass
-constexpr Size PREFETCH_DISTANCE = AHEAD_; // bytes
 
 struct Linear {
     Matrix matrix;
@@ -26,115 +17,138 @@ template <class Format>
 class Product {
     using Input = typename Format::Input;
     using Stored = typename Format::Stored;
-    using Widened = typename Format::Widened;
     static constexpr bool scaled = Packed<Format>::scaled;
-    static constexpr Size width = Packed<Format>::width, step_size = Packed<Format>::step_size;
-    static constexpr Size group_steps = Format::group / Format::depth, step_bytes = step_size * sizeof(Stored);
+    static constexpr Size step_size = Packed<Format>::step_size, step_bytes = step_size * sizeof(Stored);
+    static constexpr Size piece_size = PASS_STEPS * Format::depth, group_steps = Format::group / Format::depth;
+    static constexpr Size ROW_BLOCK = 96; // rows that stay in the second-level cache while the strips pass
+    static constexpr Size PREFETCH_BYTES = 768;
 
-    // One group of one row's inputs. No scale spans rows.
-    struct Group {
-        Input inputs[Format::group];
-        float unit;
-        int32_t offset; // cancels the weights' zero point
+    // The inputs of one row that one pass multiplies. No unit spans rows.
+    struct Piece {
+        Input inputs[piece_size];
+        struct {
+            float unit;
+            int32_t offset; // cancels the weights' zero point
+        } groups[piece_size / Format::group];
     };
 
-    struct Own {
-        float totals[ROW_BLOCK][width];
-        Input widened[group_steps * step_size];
+    // One tile of rows, over one piece.
+    template <int Strips>
+    struct Pass {
+        const Stored* weights[Strips];
+        const Piece* pieces;
+        float* totals;
+        Size steps, ahead, pace; // it prefetches from `ahead` bytes into each strip, `pace` bytes a step
     };
 
     const Linear& op;
     const Packed<Format> packed;
-    const Size groups;
+    const Size pieces;
 
 public:
-    explicit Product(const Linear& op) : op(op), packed{op.matrix}, groups(divide_up(packed.inputs, Format::group)) {}
+    explicit Product(const Linear& op) : op(op), packed{op.matrix}, pieces(divide_up(packed.inputs, piece_size)) {}
 
-    Scratch scratch() const { return {groups * op.tokens * Size(sizeof(Group)), sizeof(Own)}; }
+    Scratch scratch() const {
+        return {pieces * op.tokens * Size(sizeof(Piece)), ROW_BLOCK * strips_for(1) * STRIP * sizeof(float)};
+    }
 
     void run(Worker& worker) const {
-        Group* inputs = reinterpret_cast<Group*>(worker.shared); // [group][row]
-        worker.share(op.tokens, [&](Size row) {
-            for (Size group = 0; group < groups; ++group) prepare(row, group, inputs[group * op.tokens + row]);
-        });
         if (op.tokens == 0) return;
-        const Size panels = packed.panels(), blocks = divide_up(op.tokens, ROW_BLOCK / Format::rows * Format::rows);
-        const Size block = round_up(divide_up(op.tokens, blocks), Format::rows);
-        worker.share(divide_up(op.tokens, block) * panels, [&](Size item) {
-            const Size first = item / panels * block;
-            multiply_panel(inputs, item % panels, first, std::min(block, op.tokens - first), *reinterpret_cast<Own*>(worker.own));
+        Piece* inputs = reinterpret_cast<Piece*>(worker.shared); // [piece][row]
+        worker.share(op.tokens, [&](Size row) {
+            for (Size start = 0; start < packed.inputs; start += Format::group)
+                prepare(row, start, inputs[start / piece_size * op.tokens + row]);
+        });
+        const Size block = round_up(divide_up(op.tokens, divide_up(op.tokens, ROW_BLOCK)), Format::rows);
+        with_rows<Format::rows>(op.tokens, [&](auto tile_rows) {
+            constexpr int strips = strips_for(tile_rows());
+            const Size sets = divide_up(packed.strips(), strips);
+            worker.share(divide_up(op.tokens, block) * sets, [&](Size item) {
+                // Far apart, so that from one item to the next each strip continues a stream of memory.
+                Size indices[strips];
+                for (Size i = 0; i < strips; ++i) indices[i] = item % sets + i * sets;
+                const Size first = item / sets * block, rows = std::min(block, op.tokens - first);
+                multiply_strips(indices, inputs, first, rows, reinterpret_cast<float*>(worker.own));
+            });
         });
     }
 
 private:
-    void prepare(Size row, Size group, Group& to) const {
-        const Size count = std::min(Format::group, packed.inputs - group * Format::group), padded = round_up(count, LANES);
+    void prepare(Size row, Size start, Piece& piece) const {
+        const Size count = std::min(Format::group, packed.inputs - start), padded = round_up(count, LANES);
         float values[Format::group];
-        op.x.get(row, group * Format::group, count, values);
+        op.x.get(row, start, count, values);
         std::fill(values + count, values + padded, 0.f);
-        to.unit = 1;
-        if constexpr (scaled) to.unit = Format::input_unit(values, padded);
-        const float inverse = 1 / to.unit;
-        for (Size i = 0; i < padded; i += LANES) store(to.inputs + i, load(values + i) * inverse);
-        to.offset = 0;
-        if constexpr (Format::zero_point != 0)
-            for (Size i = 0; i < count; ++i) to.offset -= Format::zero_point * to.inputs[i];
+        float unit = 1;
+        if constexpr (scaled) unit = Format::input_unit(values, padded);
+        Floats sum = {};
+        for (Size i = 0; i < padded; i += LANES) {
+            const Floats inputs = load(values + i) * (1 / unit);
+            store(piece.inputs + start % piece_size + i, inputs);
+            if constexpr (Format::zero_point != 0) sum += to_floats(nearest(inputs));
+        }
+        // The integers would lose a NaN, so the unit carries it.
+        if constexpr (Format::zero_point != 0) unit += 0 * sum_of_squares(values, padded);
+        const int32_t offset = nearest(splat(sum_lanes(sum) * -Format::zero_point))[0];
+        piece.groups[start % piece_size / Format::group] = {unit, offset};
     }
 
-    // A group's weights stay in the first-level cache while the tiles of rows pass. Each tile prefetches its share of
-    // the next group's, so that memory is read at an even pace.
-    void multiply_panel(const Group* inputs, Size panel, Size first, Size rows, Own& own) const {
-        const Size tiles = divide_up(rows, Format::rows), pace = divide_up(step_bytes, tiles);
-        for (Size group = 0; group < groups; ++group) {
-            const Size steps = std::min(group_steps, packed.steps() - group * group_steps);
-            const Stored* weights = packed.panel(panel) + group * group_steps * step_size;
-            uintptr_t ahead = uintptr_t(weights) + PREFETCH_DISTANCE + (tiles > 1) * group_steps * step_bytes;
-            for (Size row = 0; row < rows; row += Format::rows, ahead += steps * step_bytes / tiles) {
-                const Pass pass{inputs + group * op.tokens + first + row, own.totals + row, group == 0, steps, ahead, pace};
-                with_rows<Format::rows>(rows - row, [&](auto count) {
-                    if constexpr (!std::is_void_v<Widened>) {
-                        if (row > 0) return multiply<Widened, count(), false>(pass, own.widened, nullptr);
-                        if (tiles > 1) return multiply<Format, count(), true>(pass, weights, own.widened);
-                    }
-                    multiply<Format, count(), false>(pass, weights, nullptr);
-                });
-                if (group == groups - 1)
-                    for (Size i = row; i < std::min(rows, row + Format::rows); ++i) finish(first + i, panel, own.totals[i]);
+    // A piece's weights stay in the first-level cache while the tiles of rows pass. Each tile prefetches its share of
+    // the next piece's, so that memory is read at an even pace. Strips past the end repeat the last one, and their
+    // results go unused.
+    template <int Strips>
+    void multiply_strips(const Size (&indices)[Strips], const Piece* inputs, Size first, Size rows, float* totals) const {
+        constexpr int most_rows = std::min<int>(Format::rows, REGISTER_SUMS / STRIP_VECTORS / Strips);
+        constexpr Size width = Strips * STRIP;
+        const Size tiles = divide_up(rows, most_rows);
+        std::fill_n(totals, rows * width, 0.f);
+        Pass<Strips> pass;
+        pass.pace = divide_up(step_bytes, tiles);
+        for (Size piece = 0; piece < pieces; ++piece) {
+            for (Size i = 0; i < Strips; ++i)
+                pass.weights[i] = packed.strip(std::min(indices[i], packed.strips() - 1)) + piece * PASS_STEPS * step_size;
+            pass.steps = std::min<Size>(PASS_STEPS, packed.steps() - piece * PASS_STEPS);
+            pass.ahead = (tiles > 1) * PASS_STEPS * step_bytes + PREFETCH_BYTES;
+            const Size share = pass.steps * step_bytes / tiles;
+            for (Size row = 0; row < rows; row += most_rows, pass.ahead += share) {
+                pass.pieces = inputs + piece * op.tokens + first + row;
+                pass.totals = totals + row * width;
+                with_rows<most_rows>(rows - row, [&](auto count) { multiply<count()>(pass); });
+                if (piece < pieces - 1) continue;
+                for (Size at = row; at < std::min(rows, row + most_rows); ++at)
+                    for (Size i = 0; i < Strips; ++i) finish(first + at, indices[i] * STRIP, totals + at * width + i * STRIP);
             }
         }
     }
 
-    struct Pass {
-        const Group* inputs;
-        float (*totals)[width];
-        bool is_first;
-        Size steps;
-        uintptr_t ahead;
-        Size pace;
-    };
+    template <int Count, int Strips>
+    __attribute__((noinline)) static void multiply(const Pass<Strips>& given) {
+        const Piece* const pieces = given.pieces;
+        float* const totals = given.totals;
+        const Size steps = given.steps, pace = given.pace;
+        const Stored* strips[Strips];
+        UNROLL for (Size i = 0; i < Strips; ++i) strips[i] = given.weights[i];
+        uintptr_t ahead[Strips];
+        UNROLL for (Size i = 0; i < Strips; ++i) ahead[i] = uintptr_t(strips[i]) + given.ahead;
 
-    template <class As, int Count, bool Keep>
-    __attribute__((noinline)) static void multiply(const Pass& pass, const typename As::Stored* weights, Input* kept) {
-        constexpr Size lines = divide_up(step_bytes, CACHE_LINE);
-        Tile<As, Count, Format::strips> tile;
-        if constexpr (Format::zero_point != 0) tile.each([&](int row, int, auto& sum) { sum += pass.inputs[row].offset; });
-        const typename As::Stored* strips[Format::strips];
-        UNROLL for (Size i = 0; i < Format::strips; ++i) strips[i] = weights + i * STRIP * Format::depth;
-        const uintptr_t ahead = pass.ahead, pace = pass.pace;
-        tile.multiply(reinterpret_cast<const Input*>(pass.inputs), sizeof(Group) / sizeof(Input), strips, step_size, pass.steps,
-                      [&](Size step, int vector, auto loaded) {
-                          if (vector < lines) prefetch(ahead + step * pace + vector * CACHE_LINE);
-                          if constexpr (Keep) write(kept + step * step_size + vector * LANES * Format::depth, loaded);
-                      });
-        const Pass done = pass;
-        tile.each([&](int row, int column, auto sum) {
-            float* total = done.totals[row] + column;
-            store(total, fma(to_floats(sum), splat(done.inputs[row].unit), done.is_first ? Floats{} : load(total)));
-        });
+        for (Size group = 0; group * group_steps < steps; ++group) {
+            Tile<Format, Count, Strips> tile;
+            if constexpr (Format::zero_point != 0)
+                tile.each([&](int row, int, Ints& sum) { sum = splat(pieces[row].groups[group].offset); });
+            const Input* inputs = reinterpret_cast<const Input*>(pieces) + group * Format::group;
+            tile.multiply(inputs, sizeof(Piece) / sizeof(Input), strips, std::min(group_steps, steps - group * group_steps),
+                          [&](Size, int i) { prefetch(ahead[i] += pace); });
+            tile.each([&](int row, int column, auto sum) {
+                float* total = totals + row * Strips * STRIP + column;
+                store(total, fma(to_floats(sum), splat(pieces[row].groups[group].unit), load(total)));
+            });
+            if (group_steps == PASS_STEPS) break;
+            UNROLL for (Size i = 0; i < Strips; ++i) strips[i] += (group + 1) * group_steps < steps ? group_steps * step_size : 0;
+        }
     }
 
-    INLINE void finish(Size row, Size panel, const float* totals) const {
-        const Size start = panel * width, count = std::min(width, packed.outputs - start);
+    INLINE void finish(Size row, Size start, const float* totals) const {
+        const Size count = std::min(STRIP, packed.outputs - start);
         for (Size i = 0; i < count; i += LANES) {
             Floats result = load(totals + i);
             if constexpr (scaled) result *= load(packed.units() + start + i);

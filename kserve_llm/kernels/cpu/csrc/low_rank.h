@@ -47,7 +47,7 @@ struct LowRank {
             for (Size row = 0; row < rows; ++row) x.get(first + row, 0, inputs, widened + row * inputs);
         multiply<T>(x.type ? widened : x.row(first), x.type ? inputs : x.stride, rows, part.a,
                     [&](Size row, Size column, Floats sum) { store(reduced + row * rank + column, sum); });
-        const Floats scaling = splat(part.scaling);
+        const Floats scaling = splat(float(part.scaling));
         multiply<T>(reduced, rank, rows, part.b, [&](Size row, Size column, Floats sum) {
             const Size count = part.b.outputs - column;
             if (count <= 0) return;
@@ -66,18 +66,18 @@ struct LowRank {
         using Format = FloatFormat<T>;
         const Packed<Format> packed{matrix};
         for (Size row = 0; row < rows; row += Format::rows) {
-            for (Size panel = 0; panel < packed.panels(); ++panel) {
-                const T* strip = packed.panel(panel);
+            for (Size index = 0; index < packed.strips(); ++index) {
+                const T* strip = packed.strip(index);
                 Floats sums[Format::rows][STRIP_VECTORS];
                 with_rows<Format::rows>(rows - row, [&](auto count) {
                     Tile<Format, count(), 1> tile;
-                    tile.multiply(from + row * stride, stride, {strip}, STRIP, packed.inputs, [&](Size step, int vector, Floats) {
-                        if (vector == 0) prefetch(uintptr_t(strip + step * STRIP) + PREFETCH_BYTES);
+                    tile.multiply(from + row * stride, stride, {strip}, packed.inputs, [&](Size step, int) {
+                        prefetch(uintptr_t(strip + step * STRIP) + PREFETCH_BYTES);
                     });
                     tile.each([&](int i, int column, Floats sum) { sums[i][column / LANES] = sum; });
                 });
                 for (Size i = 0; i < std::min(Format::rows, rows - row); ++i)
-                    for (Size v = 0; v < STRIP_VECTORS; ++v) use(row + i, panel * STRIP + v * LANES, sums[i][v]);
+                    for (Size v = 0; v < STRIP_VECTORS; ++v) use(row + i, index * STRIP + v * LANES, sums[i][v]);
             }
         }
     }

@@ -1,5 +1,5 @@
-// Packed weights: [panel][step][column of the panel][depth], and then each column's unit if they are integers.
-// A column is one output feature. Panels and steps are padded with zeros.
+// Packed weights: [strip][step][16 columns][depth], and then each column's unit if they are integers.
+// A column is one output feature. Strips and steps are padded with zeros.
 #pragma once
 
 #include "operands.h"
@@ -14,30 +14,26 @@ template <class Format>
 struct Packed : Matrix {
     using Stored = typename Format::Stored;
     static constexpr bool scaled = std::is_integral_v<Stored>;
-    static constexpr Size width = Format::strips * STRIP, step_size = width * Format::depth;
+    static constexpr Size step_size = STRIP * Format::depth;
 
-    Size panels() const { return divide_up(outputs, width); }
+    Size strips() const { return divide_up(outputs, STRIP); }
     Size steps() const { return divide_up(inputs, Format::depth); }
-    Stored* panel(Size index) const { return reinterpret_cast<Stored*>(data) + index * steps() * step_size; }
-    float* units() const { return reinterpret_cast<float*>(panel(panels())); }
-    Size bytes() const { return panels() * (steps() * step_size * sizeof(Stored) + scaled * width * sizeof(float)); }
-
-    Stored* column(Size index) const {
-        const Size place = index % width / STRIP * STRIP + Format::place(index % STRIP);
-        return panel(index / width) + place * Format::depth;
-    }
+    Stored* strip(Size index) const { return reinterpret_cast<Stored*>(data) + index * steps() * step_size; }
+    Stored* column(Size index) const { return strip(index / STRIP) + Format::place(index % STRIP) * Format::depth; }
+    float* units() const { return reinterpret_cast<float*>(strip(strips())); }
+    Size bytes() const { return strips() * (steps() * step_size * sizeof(Stored) + scaled * STRIP * sizeof(float)); }
 };
 
 // A layer's format is its type's code, or 3 for int8.
 template <class Run>
 INLINE void with_layer_format(Size format, Run run) {
-    if (format == 0) run(FloatFormat<float, PANEL_STRIPS>());
+    if (format == 0) run(FloatFormat<float>());
     else if (format == 1) run(BFloatFormat());
-    else if (format == 2) run(FloatFormat<Half, PANEL_STRIPS>());
+    else if (format == 2) run(FloatFormat<Half>());
     else run(Int8Format());
 }
 
-// An adapter's factors are narrow, and have 4 plus their type's code.
+// An adapter's factors are always widened to float32, and have 4 plus their type's code.
 template <class Run>
 INLINE void with_format(Size format, Run run) {
     if (format < 4) with_layer_format(format, run);
@@ -56,8 +52,8 @@ struct Pack {
     void run(Worker& worker) const {
         with_format(matrix.format, [&](auto format) {
             const Packed<decltype(format)> packed{matrix};
-            worker.share(packed.panels(), [&](Size panel) {
-                for (Size i = 0; i < packed.width; ++i) pack_column(packed, panel * packed.width + i, worker.own);
+            worker.share(packed.strips(), [&](Size strip) {
+                for (Size i = 0; i < STRIP; ++i) pack_column(packed, strip * STRIP + i, worker.own);
             });
         });
     }

@@ -3,52 +3,71 @@
 
 #include "vector.h"
 
+// A format says how weights are stored and multiplied:
+//   Stored, Input, Sum  the types of a weight, of an input, and of a vector of sums
+//   depth               the inputs that one step multiplies into each column
+//   group               the inputs that share a unit and one sum; the groups' totals are added up as floats
+//   rows                the most rows in a tile
+//   place(column)       where in its strip a column is stored
+// Integer formats also have `weight_unit` and `input_unit`, what a stored 1 stands for, and a weight's `zero_point`.
+
 // Weights that are widened to float32 as they are loaded.
-template <class T, Size Strips = 1>
-struct FloatFormat : FormatDefaults {
+template <class T>
+struct FloatFormat {
     using Stored = T;
     using Input = float;
     using Sum = Floats;
-    static constexpr Size depth = 1, group = 128, rows = 6, strips = Strips;
+    static constexpr Size depth = 1, group = PASS_STEPS, rows = 6, zero_point = 0;
 
     // Two vectors of bfloat16 are interleaved, so that a shift widens one and a mask the other.
     static constexpr bool interleaved = std::is_same_v<T, BFloat> && STRIP_VECTORS == 2;
     static constexpr Size place(Size column) { return interleaved ? column % LANES * 2 + column / LANES : column; }
 
     static INLINE Floats weights(const T* strip, int vector) {
-        if constexpr (interleaved) {
-            const auto pairs = read<Vector<uint32_t>>(strip);
-            return Floats(vector ? pairs & 0xffff0000 : pairs << 16);
-        } else {
-            return load(strip + vector * LANES);
-        }
+        if constexpr (interleaved) return vector ? high_halves(strip) : Floats(read<Vector<uint32_t>>(strip) << 16);
+        else return load(strip + vector * LANES);
     }
 
-    static INLINE Floats dot(Floats sum, Floats weights, const float* input) { return fma(weights, splat(*input), sum); }
+    static INLINE Floats input(const float* from) { return splat(*from); }
+    static INLINE Floats dot(Floats sum, Floats weights, Floats input) { return fma(weights, input, sum); }
+};
+
+// The base of formats whose instructions multiply all the narrow values in a 32-bit lane, and add the products.
+template <class StoredType, class InputType, class SumType>
+struct LaneFormat {
+    using Stored = StoredType;
+    using Input = InputType;
+    using Sum = SumType;
+    static constexpr Size depth = 4 / sizeof(Stored), zero_point = 0;
+
+    static constexpr Size place(Size column) { return column; }
+    static INLINE Ints weights(const Stored* strip, int vector) { return read<Ints>(strip + vector * LANES * depth); }
+    static INLINE Ints input(const Input* from) { return splat(read<int32_t>(from)); }
 };
 
 template <class Format, int Rows, int Strips>
 struct Tile {
-    using Sum = typename Format::Sum;
-    using Stored = typename Format::Stored;
     static constexpr int vectors = Strips * STRIP_VECTORS;
 
-    Sum sums[Rows][vectors] = {};
+    typename Format::Sum sums[Rows][vectors] = {};
 
     // Each sum takes its steps in order, so its bits do not depend on the tile's shape.
-    // `visit(step, vector, weights)` sees each vector of weights, to prefetch or to keep it.
-    template <class Visit>
-    INLINE void multiply(const typename Format::Input* inputs, Size row_stride, const Stored* const (&strips)[Strips],
-                         Size step_stride, Size steps, Visit visit) {
+    // `look_ahead(step, strip)` is the caller's chance to prefetch.
+    template <class LookAhead>
+    INLINE void multiply(const typename Format::Input* inputs, Size row_stride,
+                         const typename Format::Stored* const (&strips)[Strips], Size steps, LookAhead look_ahead) {
         _Pragma("GCC unroll 2") for (Size step = 0; step < steps; ++step) {
-            Sum weights[vectors];
-            UNROLL for (int v = 0; v < vectors; ++v) {
-                weights[v] = Format::weights(strips[v / STRIP_VECTORS] + step * step_stride, v % STRIP_VECTORS);
-                visit(step, v, weights[v]);
+            const auto add = [&](int row, int v) __attribute__((always_inline)) {
+                const auto* strip = strips[v / STRIP_VECTORS] + step * STRIP * Format::depth;
+                sums[row][v] = Format::dot(sums[row][v], Format::weights(strip, v % STRIP_VECTORS),
+                                           Format::input(inputs + row * row_stride + step * Format::depth));
+            };
+            UNROLL for (int strip = 0; strip < Strips; ++strip) look_ahead(step, strip);
+            // The inner loop's operands stay in registers, so it is the shorter one.
+            UNROLL for (int i = 0; i < Rows * vectors; ++i) {
+                if (Rows < vectors) add(i % Rows, i / Rows);
+                else add(i / vectors, i % vectors);
             }
-            UNROLL for (int row = 0; row < Rows; ++row)
-                UNROLL for (int v = 0; v < vectors; ++v)
-                    sums[row][v] = Format::dot(sums[row][v], weights[v], inputs + row * row_stride + step * Format::depth);
         }
     }
 
@@ -59,6 +78,12 @@ struct Tile {
             UNROLL for (int v = 0; v < vectors; ++v) use(row, v * LANES, sums[row][v]);
     }
 };
+
+// How many strips a tile takes. Fewer rows take more, to keep enough sums in flight and more streams of memory open.
+constexpr int strips_for(int rows) {
+    const int fitting = REGISTER_SUMS / STRIP_VECTORS / rows;
+    return fitting >= 4 ? 4 : fitting >= 2 ? 2 : 1;
+}
 
 // Calls `run` with min(rows, Most) as a constant.
 template <int Most, class Run>

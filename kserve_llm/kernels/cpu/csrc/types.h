@@ -43,13 +43,6 @@ INLINE void write(void* to, T value) {
     std::memcpy(to, &value, sizeof value);
 }
 
-// Takes a number, since the address may lie past the end of a buffer.
-INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address)); }
-
-// What a format of weights is, unless it says otherwise. One step of a product multiplies `depth` inputs into each
-// column. Inputs are summed in groups, whose totals are added up as floats.
-struct FormatDefaults {
-    using Widened = void;                 // a format that is quicker to multiply, for weights that many rows use
-    static constexpr Size zero_point = 0; // added to each stored weight
-    static constexpr Size place(Size column) { return column; } // where in its strip a column is stored
-};
+// Takes a number, since the address may lie past the end of a buffer. GCC drops calls to a function that holds
+// nothing but __builtin_prefetch.
+INLINE void prefetch(uintptr_t address) { asm volatile("prefetcht0 %a0" : : "p"(address)); }

@@ -83,13 +83,15 @@ inline float sum_of_squares(const float* values, Size count) {
     return sum_lanes(sum);
 }
 
+INLINE Floats magnitude(Floats a) { return Floats(Ints(a) & INT32_MAX); }
+
 inline float largest(const float* values, Size count) {
     Floats most = {};
-    for (Size i = 0; i < count; i += LANES) most = max(most, Floats(Ints(load(values + i, count - i)) & INT32_MAX));
+    for (Size i = 0; i < count; i += LANES) most = max(most, magnitude(load(values + i, count - i)));
     return max_lanes(most);
 }
 
-inline float int8_unit(const float* values, Size count) { return std::max(largest(values, count), 1e-30f) / 127; }
+inline float int8_unit(float largest) { return std::max(largest, 1e-30f) / 127; }
 
 constexpr float LOG2_E = 1.44269504f;
 
@@ -97,12 +99,12 @@ constexpr float LOG2_E = 1.44269504f;
 INLINE Floats power_of_two(Floats x) {
     constexpr float ROUNDER = 0x1.8p23f + 127; // leaves the nearest integer, as an exponent, in a sum's low bits
     constexpr float TAYLOR[] = {1.33335581e-3f, 9.61812911e-3f, 5.55041087e-2f, 0.240226507f, 0.693147181f, 1};
-    x = max(splat(-127), x);
+    x = max(splat(-127.f), x);
     const Floats whole = x + ROUNDER, fraction = x - (whole - ROUNDER);
     Floats series = splat(1.54035304e-4f);
     UNROLL for (float term : TAYLOR) series = fma(series, fraction, splat(term));
     return series * Floats(Vector<uint32_t>(whole) << 23);
 }
 
-INLINE Floats exponential(Floats x) { return power_of_two(-max(splat(-127), x * -LOG2_E)); }
+INLINE Floats exponential(Floats x) { return power_of_two(-max(splat(-127.f), x * -LOG2_E)); }
 INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
