@@ -121,7 +121,7 @@ REFUSALS = {
     r"has the shape \[96, 64\], but config.json implies \[128, 64\]": lambda f: edit_config(f, intermediate_size=128),
     "T5ForConditionalGeneration is an encoder-decoder": replace_config("t5", "T5ForConditionalGeneration"),
     "BertModel is not a causal": replace_config("bert", "BertModel"),
-    "vit is not a causal": replace_config("vit"),
+    "vit .* a causal language model": replace_config("vit"),
     "LlamaForSequenceClassification is not a causal": replace_config("llama", "LlamaForSequenceClassification"),
     "LlamaForCausalLM is not a causal": lambda folder: edit_config(folder, is_causal=False),
     "quantized with gptq": lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 4}),
