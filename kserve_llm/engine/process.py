@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from kserve_llm.config import EngineConfig
@@ -47,8 +48,8 @@ class EngineProcess(asyncio.Protocol):
         self._transport, _ = await loop.create_unix_connection(lambda: self, sock=ours)
         self.running = True
 
-    async def load(self) -> ModelInfo:
-        self.send(self._config)
+    async def load(self, folder: str) -> ModelInfo:
+        self.send(replace(self._config, model_id=folder))
         outcome = await self._loaded
         if isinstance(outcome, StartupError):
             raise outcome

@@ -70,7 +70,7 @@ class Service:
             folder = str(await asyncio.to_thread(fetch_model, self.config))
             loading = asyncio.ensure_future(asyncio.to_thread(load_tokenizer, folder, self.config))
             loading.add_done_callback(lambda done: done.cancelled() or done.exception())
-            self.info = self.metrics.info = await self._engine.load()
+            self.info = self.metrics.info = await self._engine.load(folder)
             await asyncio.to_thread(self._prepare_text, await loading)
             await self.adapters.start(self.info)
         except BaseException:
