@@ -6,12 +6,30 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from kserve_llm.client.errors import OutputError
 from kserve_llm.client.schemas import Reply
 from kserve_llm.types import FinishReason
 
 _MAX_TOKENS = 1024  # V2's default of 20 would cut most values short
+
+
+class _Closed(GenerateJsonSchema):
+    """Forbids the keys that pydantic would drop, on which a model could spend all its tokens."""
+
+    def model_schema(self, schema: Any) -> JsonSchemaValue:
+        return _closed(super().model_schema(schema))
+
+    def dataclass_schema(self, schema: Any) -> JsonSchemaValue:
+        return _closed(super().dataclass_schema(schema))
+
+    def typed_dict_schema(self, schema: Any) -> JsonSchemaValue:
+        return _closed(super().typed_dict_schema(schema))
+
+
+def _closed(schema: JsonSchemaValue) -> JsonSchemaValue:
+    return {"additionalProperties": False, **schema} if "properties" in schema else schema
 
 
 class Output(NamedTuple):
@@ -26,7 +44,7 @@ class Output(NamedTuple):
             constraint, read = {"schema": output_type}, json.loads
         else:
             adapter: TypeAdapter[Any] = TypeAdapter(output_type)
-            constraint, read = {"schema": adapter.json_schema()}, adapter.validate_json
+            constraint, read = {"schema": adapter.json_schema(schema_generator=_Closed)}, adapter.validate_json
         return cls({"max_tokens": _MAX_TOKENS, **constraint}, read)
 
     def value(self, reply: Reply) -> Any:

@@ -26,6 +26,7 @@ from kserve_llm.service.validate import room
 
 TGI = Dialect("tgi", ErrorResponse, lambda error: (error.status, {"error": str(error), "error_type": error.error_type}))
 _PREDIBASE = "/{tenant}/deployments/v2/llms/{name:path}"
+_VERSION = next((each.version for each in importlib.metadata.distributions(name="kserve-llm")), "not installed")
 _SPELLINGS = {"prompt": "inputs", "max_tokens": "max_new_tokens", "n": "best_of"}
 
 
@@ -122,7 +123,7 @@ async def _info(call: Call) -> Info:
         max_client_batch_size=min(config.max_choices, capacity),
         validation_workers=2,
         router="kserve-llm",
-        version=importlib.metadata.version("kserve-llm"),
+        version=_VERSION,
     )
 
 

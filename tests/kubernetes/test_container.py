@@ -1,0 +1,116 @@
+"""The rendered container's own command, arguments and environment, in a sandbox that stands in for the kubelet."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+
+from tests.kubernetes.programs import CHART, pod_of, program, render, run, running
+from tests.support.adapters import save_adapter
+from tests.support.server import Server, free_port, wait_for
+from tests.support.shared import ROOT
+
+pytestmark = pytest.mark.slow
+SECRETS = {("keys", "API_KEYS"): "first,second\n"}
+PROCESSOR = """
+import os
+from kserve_llm import LogitsProcessor
+
+assert os.getuid() == 1000 and not os.access(os.getcwd(), os.W_OK)
+
+class OnlyA(LogitsProcessor):
+    def apply(self, logits):
+        logits[8 + ord("a")] += 1000
+        return logits
+"""
+
+
+def sandboxed(pod, folders, **overrides):
+    """The command that runs a pod's container as its user, with its root, volumes and environment."""
+    (container,) = pod["containers"]
+    security, volumes = container["securityContext"], {each["name"]: each for each in pod.get("volumes", [])}
+    words = [program("bwrap"), "--unshare-user", "--uid", security["runAsUser"], "--gid", security["runAsGroup"]]
+    words += ["--ro-bind" if security["readOnlyRootFilesystem"] else "--bind", "/", "/", "--cap-drop", "ALL"]
+    words += ["--dev", "/dev", "--tmpfs", "/mnt", "--die-with-parent"]
+    if subprocess.run([*map(str, words), "true"]).returncode:
+        pytest.skip("this machine allows no user namespaces")
+    for mount in container.get("volumeMounts", []):
+        volume = volumes[mount["name"]]
+        if "emptyDir" in volume:
+            words += ["--tmpfs", mount["mountPath"]]
+        else:
+            name = (
+                volume["configMap"]["name"] if "configMap" in volume else volume["persistentVolumeClaim"]["claimName"]
+            )
+            words += ["--ro-bind", folders[name] / mount.get("subPath", ""), mount["mountPath"]]
+    for folder in (ROOT, sys.prefix):  # a volume may have hidden them
+        words += ["--ro-bind", folder, folder]
+    env = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}", "OMP_WAIT_POLICY": "passive"}
+    for variable in container["env"]:
+        secret = variable.get("valueFrom", {}).get("secretKeyRef")
+        env[variable["name"]] = SECRETS[secret["name"], secret["key"]] if secret else variable["value"]
+    words += ["--clearenv", *(word for pair in (env | overrides).items() for word in ("--setenv", *pair))]
+    return [*map(str, words), "--chdir", str(ROOT), *container["command"], *container.get("args", [])]
+
+
+def notes(values, tmp_path):
+    """Helm prints NOTES.txt only on installing, so it is rendered here as a ConfigMap's value."""
+    text = (CHART / "templates/NOTES.txt").read_text()
+    (tmp_path / "templates").mkdir(parents=True)
+    for name in ("Chart.yaml", "values.yaml", "templates/_helpers.tpl"):
+        (tmp_path / name).write_text((CHART / name).read_text())
+    holder = '{{ define "notes" }}' + text + '{{ end }}\nnotes: {{ include "notes" . | toJson }}'
+    (tmp_path / "templates/notes.yaml").write_text(holder)
+    return yaml.safe_load(run("helm", "template", "llm", tmp_path, "-f", "-", input=yaml.dump(values)))["notes"]
+
+
+@pytest.mark.parametrize("mode", ["kserve", "deployment"])
+def test_the_container_serves(mode, tiny_model, tmp_path):
+    import psutil
+
+    save_adapter(tiny_model, tmp_path / "lora/tuned")
+    (tmp_path / "only.py").write_text(PROCESSOR)
+    folders = {"models": Path(tiny_model).parent, "adapters": tmp_path, "code": tmp_path}
+    values = {
+        "mode": mode,
+        "model": {"uri": f"pvc://models/{Path(tiny_model).name}", "aliases": ["one", "two"]},
+        "apiKeys": {"secret": "keys"},
+        "adapters": {"uri": "pvc://adapters/lora", "preload": {"early": "/mnt/adapters/tuned"}},
+        "logitsProcessors": {"configMap": "code", "names": ["only.py:OnlyA"]},
+        "ports": {"http": free_port(), "grpc": free_port()},
+        "extraArgs": ["--host=127.0.0.1", "--kv_cache_size=16Mi"],
+    }
+    objects, log = render("llm", values), tmp_path / "server.log"
+    pod = pod_of(objects)
+    (container,) = pod["containers"]
+    with running(sandboxed(pod, folders), log) as process:
+        for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+            get = container[probe]["httpGet"]
+            server = Server("llm", f"http://127.0.0.1:{get['port']}", "", process, log)
+            wait_for(lambda: server.answers(get["path"]), probe, seconds=400)  # noqa: B023
+
+        assert subprocess.check_output(sandboxed(objects["Pod"]["spec"], folders, URL=server.url))
+        refused = subprocess.run(sandboxed(objects["Pod"]["spec"], folders, URL=server.url, API_KEYS="wrong"))
+        assert refused.returncode
+
+        curl = "curl" + notes(values, tmp_path / "notes").partition("curl")[2].replace(
+            "http://127.0.0.1:8080", server.url
+        )
+        assert b'"text_output"' in subprocess.check_output(["sh", "-c", curl], env=os.environ | {"API_KEY": "second"})
+
+        body = {"text_input": "hello", "parameters": {"max_tokens": 3, "logits_processors": ["OnlyA"]}}
+        for name in ("one", "two", "tuned", "early"):
+            url = f"{server.url}/v2/models/{name}/generate"
+            assert (
+                httpx.post(url, json=body, headers={"x-api-key": "first"}, timeout=120).json()["text_output"] == "aaa"
+            )
+
+        (main,) = psutil.Process(process.pid).children()
+        main.send_signal(signal.SIGTERM)
+        assert process.wait(120) == 0
+    assert "Read-only file system" not in log.read_text()

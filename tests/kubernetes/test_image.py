@@ -1,0 +1,52 @@
+"""The image, as far as it can be checked with no container engine."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.kubernetes.programs import run
+from tests.support.server import serve
+from tests.support.shared import ROOT
+
+
+def test_the_workflow_passes_actionlint():
+    assert run("actionlint", ROOT / ".github/workflows/image.yml") == ""
+
+
+@pytest.mark.slow
+def test_the_dockerfile_passes_hadolint():
+    assert run("hadolint", ROOT / "Dockerfile") == ""
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_the_install_steps_give_a_server_with_kernels(tiny_model, tmp_path):
+    source, venv = tmp_path / "source", tmp_path / "venv"
+    source.mkdir()
+    for name in re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.M):
+        if (ROOT / name).is_dir():
+            shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
+        else:
+            shutil.copy(ROOT / name, source)
+    stage = (ROOT / "Dockerfile").read_text().replace("\\\n", "").split("\nFROM ")[1]
+    env = dict(re.findall(r'^ARG (\w+)="?([^"\n]*)', stage, re.M)) | os.environ | {"VIRTUAL_ENV": str(venv)}
+    env["PATH"] = os.pathsep.join([f"{venv}/bin", str(Path(sys.executable).parent), env["PATH"]])
+    try:
+        for step in re.findall(r"^RUN (.+)", stage, re.M):
+            subprocess.run(["sh", "-c", step], cwd=source, env=env, check=True)
+        shutil.rmtree(source)
+        subprocess.run([venv / "bin/python", "-c", "import kserve_storage, opentelemetry.sdk"], check=True)
+        flags = ["--kv_cache_size=16Mi", *(["--kernels=avx2"] if os.uname().machine == "x86_64" else [])]
+        with serve(tiny_model, *flags, python=venv / "bin/python", cwd=tmp_path) as server:
+            body = {"text_input": "hello", "parameters": {"guided_choice": ["world"]}}
+            reply = httpx.post(f"{server.url}/v2/models/tiny/generate", json=body, timeout=120)
+            assert reply.json()["text_output"] == "world"
+            assert httpx.get(f"{server.url}/playground").is_success
+    finally:
+        shutil.rmtree(venv, ignore_errors=True)  # over a gigabyte, which pytest would keep
