@@ -26,4 +26,5 @@ libraries = [
     for name, instructions in INSTRUCTION_SETS.items()
 ]
 
-setup(ext_modules=libraries if (platform.system(), platform.machine()) == ("Linux", "x86_64") else [])
+if __name__ == "__main__":
+    setup(ext_modules=libraries if (platform.system(), platform.machine()) == ("Linux", "x86_64") else [])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kserve_llm.kernels.base import AttentionSpec, LowRankWeights
-from kserve_llm.kernels.reference import Kernels, quantize_int8
+from kserve_llm.kernels.reference import Kernels
 from kserve_llm.types import BLOCK_SIZE
 from tests.support.cpu_kernels import (
     each_backend,
@@ -45,17 +45,10 @@ def assert_close(actual, expected):
 def product_error(name, dtype, int8):
     """The most that a product may be off, over its two vectors' norms: how finely the format holds its inputs."""
     if int8:
-        return 1e-2
+        return 1.5e-2
     if dtype == torch.bfloat16:
         return 1e-4 if name == "avx2" else 5e-3
     return 1e-6
-
-
-def stored(weight, int8):
-    if not int8:
-        return weight.float()
-    values, scales = quantize_int8(weight)
-    return values * scales[:, None]
 
 
 @each_dtype
@@ -69,7 +62,7 @@ def test_linear(name, dtype, int8):
         out = strided(torch.zeros(tokens, outputs, dtype=rng.choice([dtype, torch.float32])))
         load(name, dtype).linear(weight, bias, int8=int8)(strided(x), out)
 
-        plain = stored(weight, int8).double()
+        plain = weight.double()
         expected = x.double() @ plain.T + (0 if bias is None else bias.double())
         norms = x.double().norm(dim=1)[:, None] * plain.norm(dim=1)
         allowed = product_error(name, dtype, int8) * norms + torch.finfo(out.dtype).eps * expected.abs() + 1e-7
@@ -88,7 +81,9 @@ def test_integer_sums_do_not_overflow(name, int8, size):
     x = (x * size).bfloat16().float()
     out = torch.empty(len(x), len(weight))
     load(name, torch.bfloat16).linear(weight, int8=int8)(x, out)
-    torch.testing.assert_close(out / size, x / size @ weight.float().T, rtol=0.01 if int8 else 3e-4, atol=1e-3)
+    x, weight = x / size, weight.float()
+    allowed = (0.01 if int8 else 3e-4) * x.norm(dim=1)[:, None] * weight.norm(dim=1)
+    assert ((out / size - x @ weight.T).abs() <= allowed).all()
 
 
 def test_outliers_cost_no_more_than_rounding_to_bfloat16(name):
@@ -101,6 +96,15 @@ def test_outliers_cost_no_more_than_rounding_to_bfloat16(name):
     load(name, torch.bfloat16).linear(weight)(x, out)
     exact, rounded = x @ weight.float().T, x.bfloat16().float() @ weight.float().T
     assert (out - exact).norm() <= 1.01 * (rounded - exact).norm()
+
+
+def test_int8_is_not_spoiled_by_a_large_feature_or_a_mean(name):
+    torch.manual_seed(0)
+    weight, x, out = torch.randn(256, 1024), torch.randn(32, 1024) + 2, torch.empty(32, 256)
+    weight[:, 700] *= 20  # alone, this would leave the other weights 5 bits
+    x[:, 700] /= 20
+    load(name, torch.float32).linear(weight, int8=True)(x, out)
+    assert (out - x @ weight.T).norm() <= 0.02 * out.norm()
 
 
 @each_dtype
@@ -129,10 +133,10 @@ def test_rows_read_the_weights_back(name, dtype, int8):
         ids = torch.randint(len(weight), (9,), dtype=rng.choice([torch.int32, torch.int64]))
         out = strided(torch.zeros(9, weight.shape[1]))
         load(name, dtype).linear(weight, int8=int8).rows(ids, out)
-        expected = stored(weight, int8)[ids]
-        fixed_point = name == "avx2" and dtype == torch.bfloat16 and not int8
-        assert ((out - expected).abs() <= fixed_point * 2**-14 * expected.norm(dim=1, keepdim=True)).all()
-        assert (out == expected).float().mean() > 0.8
+        expected = weight[ids].float()
+        precision = 0.015 if int8 else 2**-12 if (name, dtype) == ("avx2", torch.bfloat16) else 0
+        assert ((out - expected).norm(dim=1) <= precision * expected.norm(dim=1)).all()
+        assert int8 or (out == expected).float().mean() > 0.8
 
 
 def random_adapter(rng, inputs, outputs):

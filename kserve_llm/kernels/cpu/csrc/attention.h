@@ -27,9 +27,9 @@ class Attender {
     static constexpr Size SPAN = 128, WIDEST = 4 * STRIP;
 
     struct Row {
-        Floats total; // of the weights so far, by lane
-        float most;   // the highest score so far
-        Size first, stop; // the keys that it sees
+        Floats total;      // of the weights so far, by lane
+        float most;        // the highest score so far
+        Size first, stop;  // the keys that it sees
     };
 
     const Attention& op;
@@ -47,8 +47,12 @@ public:
     }
 
     Attender(const Attention& op, Size sequence, Size head, char* own)
-        : op(op), cache(op.cache), head(head), sums_width(round_up(cache.value_dim, WIDEST)),
-          table(op.block_tables + sequence * op.table_stride), rows(reinterpret_cast<Row*>(own)),
+        : op(op),
+          cache(op.cache),
+          head(head),
+          sums_width(round_up(cache.value_dim, WIDEST)),
+          table(op.block_tables + sequence * op.table_stride),
+          rows(reinterpret_cast<Row*>(own)),
           sums(reinterpret_cast<float*>(rows + op.chunk_tokens() * op.group)),
           queries(sums + op.chunk_tokens() * op.group * sums_width) {}
 
@@ -96,7 +100,8 @@ private:
         if (first >= stop) return;
         for (Size key = first; key < stop; key += strips * STRIP) score<Count, strips>(row, first, key, stop);
         for (Size i = 0; i < Count; ++i) weigh(row + i, scores[i], first, round_up(stop - first, STRIP));
-        for (Size strip = 0; strip < cache.value_strips(); strip += strips) add_values<Count, strips>(row, first, stop, strip);
+        for (Size strip = 0; strip < cache.value_strips(); strip += strips)
+            add_values<Count, strips>(row, first, stop, strip);
     }
 
     // Strips past the end repeat the last one, and their results go unused. A decoding step has too few rows to hide
@@ -104,7 +109,8 @@ private:
     template <int Count, int Strips>
     __attribute__((noinline)) void score(Size row, Size first, Size key, Size stop) {
         const T *strips[Strips], *values[Strips];
-        UNROLL for (int i = 0; i < Strips; ++i) {
+        UNROLL
+        for (int i = 0; i < Strips; ++i) {
             const Size block = block_at(std::min(key + i * STRIP, stop - 1));
             strips[i] = cache.keys<T>(block, head);
             values[i] = cache.values<T>(block, head);
@@ -156,10 +162,14 @@ private:
             const T* values = cache.values<T>(block_at(key), head);
             const uintptr_t ahead = uintptr_t(cache.keys<T>(block_at(std::min(key + SPAN, last)), head));
             const T* strips[Strips];
-            UNROLL for (int i = 0; i < Strips; ++i) strips[i] = values + std::min(strip + i, cache.value_strips() - 1) * STRIP * STRIP;
-            tile.multiply(&scores[0][0] + key - first, SPAN + WIDEST, strips, std::min(STRIP, stop - key), [&](Size step, int i) {
-                if (Count < Format::rows) prefetch(ahead + ((strip + i) * STRIP + step) * STRIP * sizeof(T));
-            });
+            UNROLL
+            for (int i = 0; i < Strips; ++i)
+                strips[i] = values + std::min(strip + i, cache.value_strips() - 1) * STRIP * STRIP;
+            tile.multiply(&scores[0][0] + key - first, SPAN + WIDEST, strips, std::min(STRIP, stop - key),
+                          [&](Size step, int i) {
+                              if (Count < Format::rows)
+                                  prefetch(ahead + ((strip + i) * STRIP + step) * STRIP * sizeof(T));
+                          });
         }
         tile.each([&](int i, int column, Floats sum) { store(to + i * sums_width + column, sum); });
     }
@@ -178,7 +188,8 @@ inline void Attention::run(Worker& worker) const {
         const Chunks::Chunk chunk = chunks[item % chunks.count()];
         const Size position = context_lens[chunk.sequence] - (segments.starts[chunk.sequence + 1] - chunk.first);
         with_type(cache.type, [&](auto t) {
-            Attender<decltype(t)> attender(*this, chunk.sequence, item / chunks.count(), worker.own + Chunks::bytes(segments));
+            Attender<decltype(t)> attender(*this, chunk.sequence, item / chunks.count(),
+                                           worker.own + Chunks::bytes(segments));
             if (!attender.attend(chunk.first, chunk.rows, position)) worker.fail("a block lies outside the cache");
         });
     });

@@ -2,11 +2,8 @@
 #include <immintrin.h>
 
 constexpr int LANES = 8;
-constexpr int REGISTER_SUMS = 12; // vectors of sums that fit in the registers beside their operands
-constexpr int PASS_STEPS = 128;   // steps whose weights stay in the first-level cache
-#ifndef G8
-#define G8 64
-#endif
+constexpr int REGISTER_SUMS = 12;  // vectors of sums that fit in the registers beside their operands
+constexpr int PASS_STEPS = 128;    // steps whose weights stay in the first-level cache
 
 #include "types.h"
 
@@ -22,11 +19,13 @@ INLINE void store(Half* to, Floats a) { write(to, _mm256_cvtps_ph(a, _MM_FROUND_
 INLINE Floats high_halves(const BFloat* pairs) {
     static const Ints mask = Ints{} - 0x10000;
     Floats widened;
-    asm("vmovdqu %1, %0; vpand %2, %0, %0" : "=&x"(widened) : "m"(*reinterpret_cast<const __m256i_u*>(pairs)), "m"(mask));
+    asm("vmovdqu %1, %0; vpand %2, %0, %0"
+        : "=&x"(widened)
+        : "m"(*reinterpret_cast<const __m256i_u*>(pairs)), "m"(mask));
     return widened;
 }
 
-#include "tile.h"
+#include "int8.h"
 
 // AVX2 cannot multiply bfloat16, but it multiplies 16-bit integers about 1.5 times as fast as float32. So each
 // column of weights is stored as multiples of a power of two, which keeps all but its smallest values exactly, and
@@ -51,20 +50,17 @@ struct BFloatFormat : LaneFormat<int16_t, int16_t, Ints> {
     }
 };
 
-// The instruction multiplies unsigned by signed bytes, so weights are stored with 128 added. It adds neighbouring
-// products in 16 bits, which cannot saturate while each pair of inputs adds up to at most 128.
-struct Int8Format : LaneFormat<uint8_t, int8_t, Ints> {
-    static constexpr Size rows = 4, group = G8, zero_point = 128;
-
-    static float weight_unit(const float* column, Size count) { return int8_unit(largest(column, count)); }
+// Neighbouring products are added in 16 bits, which cannot saturate while each pair of inputs adds up to at most 128.
+struct Int8Format : ByteFormat {
+    static constexpr Size rows = 4;
 
     static float input_unit(const float* inputs, Size count) {
         Floats most = {};
         for (Size i = 0; i < count; i += LANES) {
             const Floats values = load(inputs + i);
-            most = max(most, max(magnitude(values), magnitude(values + Floats(_mm256_permute_ps(values, 0b10110001)))));
+            most = max(most, max(magnitude(values), magnitude(values + swap_lanes(values, 1))));
         }
-        return int8_unit(max_lanes(most));
+        return unit_for(max_lanes(most));
     }
 
     static INLINE Ints dot(Ints sum, Ints weights, Ints input) {

@@ -2,8 +2,8 @@
 #include <immintrin.h>
 
 constexpr int LANES = 16;
-constexpr int REGISTER_SUMS = 24; // vectors of sums that fit in the registers beside their operands
-constexpr int PASS_STEPS = 64;    // steps whose weights stay in the first-level cache
+constexpr int REGISTER_SUMS = 24;  // vectors of sums that fit in the registers beside their operands
+constexpr int PASS_STEPS = 64;     // steps whose weights stay in the first-level cache
 
 #include "types.h"
 
@@ -15,7 +15,7 @@ INLINE Ints nearest(Floats a) { return Ints(_mm512_cvtps_epi32(a)); }
 INLINE Floats load(const Half* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
 INLINE void store(Half* to, Floats a) { write(to, _mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)); }
 
-#include "tile.h"
+#include "int8.h"
 
 // Inputs are rounded to bfloat16, and summed in float32.
 struct BFloatFormat : LaneFormat<BFloat, BFloat, Floats> {
@@ -26,12 +26,10 @@ struct BFloatFormat : LaneFormat<BFloat, BFloat, Floats> {
     }
 };
 
-// VNNI multiplies unsigned by signed bytes, so weights are stored with 128 added.
-struct Int8Format : LaneFormat<uint8_t, int8_t, Ints> {
-    static constexpr Size rows = 6, group = 64, zero_point = 128;
+struct Int8Format : ByteFormat {
+    static constexpr Size rows = 6;
 
-    static float weight_unit(const float* column, Size count) { return int8_unit(largest(column, count)); }
-    static float input_unit(const float* inputs, Size count) { return int8_unit(largest(inputs, count)); }
+    static float input_unit(const float* inputs, Size count) { return unit_for(largest(inputs, count)); }
 
     static INLINE Ints dot(Ints sum, Ints weights, Ints input) {
         return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(input)));

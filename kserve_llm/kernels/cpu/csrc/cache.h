@@ -34,7 +34,8 @@ struct WriteCache {
     void run(Worker& worker) const {
         worker.share(tokens, [&](Size token) {
             if (slots[token] >= cache.blocks * STRIP) return worker.fail("a slot lies outside the cache");
-            if (slots[token] >= 0) with_type(cache.type, [&](auto t) { write_token(token, reinterpret_cast<decltype(t)*>(worker.own)); });
+            if (slots[token] >= 0)
+                with_type(cache.type, [&](auto t) { write_token(token, reinterpret_cast<decltype(t)*>(worker.own)); });
         });
     }
 
@@ -49,9 +50,9 @@ struct WriteCache {
             values.get(token, head * cache.value_dim, cache.value_dim, rounded);
             std::fill(rounded + cache.value_dim, rounded + cache.value_strips() * STRIP, T());
             to = cache.values<T>(block, head) + slot * STRIP;
-            for (Size strip = 0; strip < cache.value_strips(); ++strip)
-                UNROLL for (Size i = 0; i < STRIP; ++i)
-                    to[strip * STRIP * STRIP + FloatFormat<T>::place(i)] = rounded[strip * STRIP + i];
+            for (Size strip = 0; strip < cache.value_strips(); ++strip) UNROLL
+            for (Size i = 0; i < STRIP; ++i)
+                to[strip * STRIP * STRIP + FloatFormat<T>::place(i)] = rounded[strip * STRIP + i];
         }
     }
 };

@@ -17,10 +17,10 @@ template <class Format>
 class Product {
     using Input = typename Format::Input;
     using Stored = typename Format::Stored;
-    static constexpr bool scaled = Packed<Format>::scaled;
+    static constexpr bool scaled = Packed<Format>::scaled, is_int8 = Packed<Format>::is_int8;
     static constexpr Size step_size = Packed<Format>::step_size, step_bytes = step_size * sizeof(Stored);
     static constexpr Size piece_size = PASS_STEPS * Format::depth, group_steps = Format::group / Format::depth;
-    static constexpr Size ROW_BLOCK = 96; // rows that stay in the second-level cache while the strips pass
+    static constexpr Size ROW_BLOCK = 96;  // rows that stay in the second-level cache while the strips pass
     static constexpr Size PREFETCH_BYTES = 768;
 
     // The inputs of one row that one pass multiplies. No unit spans rows.
@@ -28,7 +28,7 @@ class Product {
         Input inputs[piece_size];
         struct {
             float unit;
-            int32_t offset; // cancels the weights' zero point
+            int32_t offset;  // cancels the weights' zero point
         } groups[piece_size / Format::group];
     };
 
@@ -38,7 +38,7 @@ class Product {
         const Stored* weights[Strips];
         const Piece* pieces;
         float* totals;
-        Size steps, ahead, pace; // it prefetches from `ahead` bytes into each strip, `pace` bytes a step
+        Size steps, ahead, pace;  // it prefetches from `ahead` bytes into each strip, `pace` bytes a step
     };
 
     const Linear& op;
@@ -54,7 +54,7 @@ public:
 
     void run(Worker& worker) const {
         if (op.tokens == 0) return;
-        Piece* inputs = reinterpret_cast<Piece*>(worker.shared); // [piece][row]
+        Piece* inputs = reinterpret_cast<Piece*>(worker.shared);  // [piece][row]
         worker.share(op.tokens, [&](Size row) {
             for (Size start = 0; start < packed.inputs; start += Format::group)
                 prepare(row, start, inputs[start / piece_size * op.tokens + row]);
@@ -79,17 +79,18 @@ private:
         float values[Format::group];
         op.x.get(row, start, count, values);
         std::fill(values + count, values + padded, 0.f);
+        if constexpr (is_int8) Format::rotate(values, count);
         float unit = 1;
         if constexpr (scaled) unit = Format::input_unit(values, padded);
         Floats sum = {};
         for (Size i = 0; i < padded; i += LANES) {
             const Floats inputs = load(values + i) * (1 / unit);
             store(piece.inputs + start % piece_size + i, inputs);
-            if constexpr (Format::zero_point != 0) sum += to_floats(nearest(inputs));
+            if constexpr (is_int8) sum += to_floats(nearest(inputs));
         }
         // The integers would lose a NaN, so the unit carries it.
-        if constexpr (Format::zero_point != 0) unit += 0 * sum_of_squares(values, padded);
-        const int32_t offset = nearest(splat(sum_lanes(sum) * -Format::zero_point))[0];
+        if constexpr (is_int8) unit += 0 * sum_of_squares(values, padded);
+        const int32_t offset = nearest(splat(sum_lanes(sum) * -packed.zero_point))[0];
         piece.groups[start % piece_size / Format::group] = {unit, offset};
     }
 
@@ -97,7 +98,8 @@ private:
     // the next piece's, so that memory is read at an even pace. Strips past the end repeat the last one, and their
     // results go unused.
     template <int Strips>
-    void multiply_strips(const Size (&indices)[Strips], const Piece* inputs, Size first, Size rows, float* totals) const {
+    void multiply_strips(const Size (&indices)[Strips], const Piece* inputs, Size first, Size rows,
+                         float* totals) const {
         constexpr int most_rows = std::min<int>(Format::rows, REGISTER_SUMS / STRIP_VECTORS / Strips);
         constexpr Size width = Strips * STRIP;
         const Size tiles = divide_up(rows, most_rows);
@@ -106,7 +108,8 @@ private:
         pass.pace = divide_up(step_bytes, tiles);
         for (Size piece = 0; piece < pieces; ++piece) {
             for (Size i = 0; i < Strips; ++i)
-                pass.weights[i] = packed.strip(std::min(indices[i], packed.strips() - 1)) + piece * PASS_STEPS * step_size;
+                pass.weights[i] =
+                    packed.strip(std::min(indices[i], packed.strips() - 1)) + piece * PASS_STEPS * step_size;
             pass.steps = std::min<Size>(PASS_STEPS, packed.steps() - piece * PASS_STEPS);
             pass.ahead = (tiles > 1) * PASS_STEPS * step_bytes + PREFETCH_BYTES;
             const Size share = pass.steps * step_bytes / tiles;
@@ -116,7 +119,8 @@ private:
                 with_rows<most_rows>(rows - row, [&](auto count) { multiply<count()>(pass); });
                 if (piece < pieces - 1) continue;
                 for (Size at = row; at < std::min(rows, row + most_rows); ++at)
-                    for (Size i = 0; i < Strips; ++i) finish(first + at, indices[i] * STRIP, totals + at * width + i * STRIP);
+                    for (Size i = 0; i < Strips; ++i)
+                        finish(first + at, indices[i] * STRIP, totals + at * width + i * STRIP);
             }
         }
     }
@@ -127,23 +131,28 @@ private:
         float* const totals = given.totals;
         const Size steps = given.steps, pace = given.pace;
         const Stored* strips[Strips];
-        UNROLL for (Size i = 0; i < Strips; ++i) strips[i] = given.weights[i];
+        UNROLL
+        for (Size i = 0; i < Strips; ++i) strips[i] = given.weights[i];
         uintptr_t ahead[Strips];
-        UNROLL for (Size i = 0; i < Strips; ++i) ahead[i] = uintptr_t(strips[i]) + given.ahead;
+        UNROLL
+        for (Size i = 0; i < Strips; ++i) ahead[i] = uintptr_t(strips[i]) + given.ahead;
 
         for (Size group = 0; group * group_steps < steps; ++group) {
             Tile<Format, Count, Strips> tile;
-            if constexpr (Format::zero_point != 0)
+            if constexpr (is_int8)
                 tile.each([&](int row, int, Ints& sum) { sum = splat(pieces[row].groups[group].offset); });
             const Input* inputs = reinterpret_cast<const Input*>(pieces) + group * Format::group;
-            tile.multiply(inputs, sizeof(Piece) / sizeof(Input), strips, std::min(group_steps, steps - group * group_steps),
+            tile.multiply(inputs, sizeof(Piece) / sizeof(Input), strips,
+                          std::min(group_steps, steps - group * group_steps),
                           [&](Size, int i) { prefetch(ahead[i] += pace); });
             tile.each([&](int row, int column, auto sum) {
                 float* total = totals + row * Strips * STRIP + column;
                 store(total, fma(to_floats(sum), splat(pieces[row].groups[group].unit), load(total)));
             });
             if (group_steps == PASS_STEPS) break;
-            UNROLL for (Size i = 0; i < Strips; ++i) strips[i] += (group + 1) * group_steps < steps ? group_steps * step_size : 0;
+            UNROLL
+            for (Size i = 0; i < Strips; ++i)
+                strips[i] += (group + 1) * group_steps < steps ? group_steps * step_size : 0;
         }
     }
 

@@ -14,7 +14,7 @@ struct LowRank {
         const float *scale, *shift;
     };
 
-    const Part* parts; // [slots][PARTS]
+    const Part* parts;  // [slots][PARTS]
     Size slots, type, inputs, max_rank;
     Segments segments;
     const int32_t* adapter_slots;
@@ -35,7 +35,8 @@ struct LowRank {
             const Chunks::Chunk chunk = chunks[item / PARTS];
             const Part& part = parts[adapter_slots[chunk.sequence] * PARTS + item % PARTS];
             float* own = reinterpret_cast<float*>(worker.own + Chunks::bytes(segments));
-            if (part.b.outputs) with_type(type, [&](auto t) { apply<decltype(t)>(part, chunk.first, chunk.rows, own); });
+            if (part.b.outputs)
+                with_type(type, [&](auto t) { apply<decltype(t)>(part, chunk.first, chunk.rows, own); });
         });
     }
 
@@ -71,9 +72,8 @@ struct LowRank {
                 Floats sums[Format::rows][STRIP_VECTORS];
                 with_rows<Format::rows>(rows - row, [&](auto count) {
                     Tile<Format, count(), 1> tile;
-                    tile.multiply(from + row * stride, stride, {strip}, packed.inputs, [&](Size step, int) {
-                        prefetch(uintptr_t(strip + step * STRIP) + PREFETCH_BYTES);
-                    });
+                    tile.multiply(from + row * stride, stride, {strip}, packed.inputs,
+                                  [&](Size step, int) { prefetch(uintptr_t(strip + step * STRIP) + PREFETCH_BYTES); });
                     tile.each([&](int i, int column, Floats sum) { sums[i][column / LANES] = sum; });
                 });
                 for (Size i = 0; i < std::min(Format::rows, rows - row); ++i)

@@ -2,8 +2,8 @@
 // A column is one output feature. Strips and steps are padded with zeros.
 #pragma once
 
+#include "int8.h"
 #include "operands.h"
-#include "tile.h"
 
 struct Matrix {
     char* data;
@@ -13,7 +13,8 @@ struct Matrix {
 template <class Format>
 struct Packed : Matrix {
     using Stored = typename Format::Stored;
-    static constexpr bool scaled = std::is_integral_v<Stored>;
+    static constexpr bool scaled = std::is_integral_v<Stored>, is_int8 = std::is_base_of_v<ByteFormat, Format>;
+    static constexpr int zero_point = is_int8 * ByteFormat::zero_point;
     static constexpr Size step_size = STRIP * Format::depth;
 
     Size strips() const { return divide_up(outputs, STRIP); }
@@ -41,7 +42,9 @@ INLINE void with_format(Size format, Run run) {
 }
 
 // Room for one column as float32, and once more as stored.
-inline Scratch column_scratch(const Matrix& matrix) { return {0, 2 * round_up(matrix.inputs, STRIP) * Size(sizeof(float))}; }
+inline Scratch column_scratch(const Matrix& matrix) {
+    return {0, 2 * round_up(matrix.inputs, STRIP) * Size(sizeof(float))};
+}
 
 struct Pack {
     Rows source;
@@ -65,16 +68,18 @@ struct Pack {
         auto* stored = reinterpret_cast<typename Format::Stored*>(values + padded);
         if (count) source.get(index, 0, count, values);
         std::fill(values + count, values + padded, 0.f);
+        if constexpr (Packed<Format>::is_int8) Format::rotate(values, count);
         if constexpr (Packed<Format>::scaled) {
             const float unit = packed.units()[index] = Format::weight_unit(values, padded);
             for (Size i = 0; i < padded; i += LANES)
-                store(stored + i, to_floats(nearest(load(values + i) / unit) + int(Format::zero_point)));
+                store(stored + i, to_floats(nearest(load(values + i) / unit) + packed.zero_point));
         } else {
             convert(values, stored, padded);
         }
         auto* column = packed.column(index);
         for (Size step = 0; step < packed.steps(); ++step)
-            std::memcpy(column + step * packed.step_size, stored + step * Format::depth, Format::depth * sizeof *stored);
+            std::memcpy(column + step * packed.step_size, stored + step * Format::depth,
+                        Format::depth * sizeof *stored);
     }
 };
 
@@ -89,10 +94,12 @@ struct Unpack {
 
     void run(Worker& worker) const {
         worker.share(tokens, [&](Size token) {
-            const Size id = id_bytes == 4 ? static_cast<const int32_t*>(ids)[token] : static_cast<const Size*>(ids)[token];
+            const Size id =
+                id_bytes == 4 ? static_cast<const int32_t*>(ids)[token] : static_cast<const Size*>(ids)[token];
             if (id < 0 || id >= matrix.outputs) return worker.fail("an id lies outside the weights");
             float* values = reinterpret_cast<float*>(worker.own);
-            with_layer_format(matrix.format, [&](auto format) { unpack_column(Packed<decltype(format)>{matrix}, id, values); });
+            with_layer_format(matrix.format,
+                              [&](auto format) { unpack_column(Packed<decltype(format)>{matrix}, id, values); });
             out.set(token, 0, matrix.inputs, values);
         });
     }
@@ -102,9 +109,12 @@ struct Unpack {
         auto* stored = reinterpret_cast<typename Format::Stored*>(values + round_up(packed.inputs, STRIP));
         const auto* column = packed.column(index);
         for (Size step = 0; step < packed.steps(); ++step)
-            std::memcpy(stored + step * Format::depth, column + step * packed.step_size, Format::depth * sizeof *stored);
+            std::memcpy(stored + step * Format::depth, column + step * packed.step_size,
+                        Format::depth * sizeof *stored);
         convert(stored, values, packed.inputs);
         if constexpr (Packed<Format>::scaled)
-            for (Size i = 0; i < packed.inputs; ++i) values[i] = (values[i] - Format::zero_point) * packed.units()[index];
+            for (Size i = 0; i < packed.inputs; ++i)
+                values[i] = (values[i] - packed.zero_point) * packed.units()[index];
+        if constexpr (Packed<Format>::is_int8) Format::rotate(values, packed.inputs, true);
     }
 };

@@ -52,7 +52,9 @@ public:
     };
 
     // Taken from the start of the thread's own scratch memory.
-    static Size bytes(const Segments& segments) { return round_up((segments.sequences + 1) * sizeof(Size), CACHE_LINE); }
+    static Size bytes(const Segments& segments) {
+        return round_up((segments.sequences + 1) * sizeof(Size), CACHE_LINE);
+    }
 
     template <class Wanted>
     Chunks(Worker& worker, const Segments& segments, Size most, Wanted wanted)

@@ -40,7 +40,8 @@ struct Rope {
 
     void run(Worker& worker) const {
         worker.share(tokens, [&](Size token) {
-            if (rows[token] < 0 || rows[token] >= positions) return worker.fail("a position lies outside the RoPE table");
+            if (rows[token] < 0 || rows[token] >= positions)
+                return worker.fail("a position lies outside the RoPE table");
             const float* angles = table.row(rows[token]);
             for (Size head = 0; head < query_heads; ++head) rotate(queries.row(token) + head * width, angles);
             for (Size head = 0; head < key_heads; ++head) rotate(keys.row(token) + head * width, angles);

@@ -43,13 +43,15 @@ EXPORT const char* run_tape(const Size* tape, Size words, int threads) {
     Scratch most;
     const bool known = Tape::each(tape, words, [&](const auto& op) {
         const Scratch bytes = op.scratch();
-        most = {std::max(most.shared, round_up(bytes.shared, sizeof(Cursor))), std::max(most.own, round_up(bytes.own, sizeof(Cursor)))};
+        most = {std::max(most.shared, round_up(bytes.shared, sizeof(Cursor))),
+                std::max(most.own, round_up(bytes.own, sizeof(Cursor)))};
     });
     if (!known) return "the library was built from other sources: build it again";
 
     const Size cursor_bytes = threads * sizeof(Cursor);
     const std::unique_ptr<char, void (*)(void*)> memory(
-        static_cast<char*>(std::aligned_alloc(sizeof(Cursor), cursor_bytes + most.shared + threads * most.own)), std::free);
+        static_cast<char*>(std::aligned_alloc(sizeof(Cursor), cursor_bytes + most.shared + threads * most.own)),
+        std::free);
     if (!memory) return "out of memory";
     Team team{new (memory.get()) Cursor[threads](), memory.get() + cursor_bytes};
 

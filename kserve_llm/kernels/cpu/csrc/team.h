@@ -22,7 +22,7 @@ struct Team {
     Cursor* cursors;
     char* scratch;
     std::atomic<const char*> fault{nullptr};
-    alignas(2 * CACHE_LINE) std::atomic<uint32_t> done{0}; // items of all phases
+    alignas(2 * CACHE_LINE) std::atomic<uint32_t> done{0};  // items of all phases
     std::atomic<uint32_t> sleepers{0};
 };
 
@@ -47,7 +47,8 @@ public:
         goal += items;
         for (int turn = 0; turn < threads && !reached(team.done); ++turn) {
             const int owner = (index + turn) % threads;
-            const Size first = divide_up(items * owner, threads), count = divide_up(items * (owner + 1), threads) - first;
+            const Size first = divide_up(items * owner, threads),
+                       count = divide_up(items * (owner + 1), threads) - first;
             uint32_t finished = 0;
             for (Size taken; (taken = take(team.cursors[owner], count)) >= 0; ++finished) run(first + taken);
             if (finished && (team.done += finished) == goal && team.sleepers) futex(FUTEX_WAKE_PRIVATE, INT32_MAX);

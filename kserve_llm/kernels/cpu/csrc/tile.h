@@ -9,7 +9,7 @@
 //   group               the inputs that share a unit and one sum; the groups' totals are added up as floats
 //   rows                the most rows in a tile
 //   place(column)       where in its strip a column is stored
-// Integer formats also have `weight_unit` and `input_unit`, what a stored 1 stands for, and a weight's `zero_point`.
+// Integer formats also have `weight_unit` and `input_unit`: what a stored 1 stands for.
 
 // Weights that are widened to float32 as they are loaded.
 template <class T>
@@ -17,7 +17,7 @@ struct FloatFormat {
     using Stored = T;
     using Input = float;
     using Sum = Floats;
-    static constexpr Size depth = 1, group = PASS_STEPS, rows = 6, zero_point = 0;
+    static constexpr Size depth = 1, group = PASS_STEPS, rows = 6;
 
     // Two vectors of bfloat16 are interleaved, so that a shift widens one and a mask the other.
     static constexpr bool interleaved = std::is_same_v<T, BFloat> && STRIP_VECTORS == 2;
@@ -38,7 +38,7 @@ struct LaneFormat {
     using Stored = StoredType;
     using Input = InputType;
     using Sum = SumType;
-    static constexpr Size depth = 4 / sizeof(Stored), zero_point = 0;
+    static constexpr Size depth = 4 / sizeof(Stored);
 
     static constexpr Size place(Size column) { return column; }
     static INLINE Ints weights(const Stored* strip, int vector) { return read<Ints>(strip + vector * LANES * depth); }
@@ -56,15 +56,18 @@ struct Tile {
     template <class LookAhead>
     INLINE void multiply(const typename Format::Input* inputs, Size row_stride,
                          const typename Format::Stored* const (&strips)[Strips], Size steps, LookAhead look_ahead) {
-        _Pragma("GCC unroll 2") for (Size step = 0; step < steps; ++step) {
+#pragma GCC unroll 2
+        for (Size step = 0; step < steps; ++step) {
             const auto add = [&](int row, int v) __attribute__((always_inline)) {
                 const auto* strip = strips[v / STRIP_VECTORS] + step * STRIP * Format::depth;
                 sums[row][v] = Format::dot(sums[row][v], Format::weights(strip, v % STRIP_VECTORS),
                                            Format::input(inputs + row * row_stride + step * Format::depth));
             };
-            UNROLL for (int strip = 0; strip < Strips; ++strip) look_ahead(step, strip);
+            UNROLL
+            for (int strip = 0; strip < Strips; ++strip) look_ahead(step, strip);
             // The inner loop's operands stay in registers, so it is the shorter one.
-            UNROLL for (int i = 0; i < Rows * vectors; ++i) {
+            UNROLL
+            for (int i = 0; i < Rows * vectors; ++i) {
                 if (Rows < vectors) add(i % Rows, i / Rows);
                 else add(i / vectors, i % vectors);
             }
@@ -74,8 +77,9 @@ struct Tile {
     // Calls `use(row, first column, sum)`.
     template <class Use>
     INLINE void each(Use use) {
-        UNROLL for (int row = 0; row < Rows; ++row)
-            UNROLL for (int v = 0; v < vectors; ++v) use(row, v * LANES, sums[row][v]);
+        UNROLL
+        for (int row = 0; row < Rows; ++row) UNROLL
+        for (int v = 0; v < vectors; ++v) use(row, v * LANES, sums[row][v]);
     }
 };
 

@@ -10,8 +10,7 @@ template <class T>
 INLINE Floats load(const T* from) {
     if constexpr (std::is_same_v<T, BFloat>)
         return Floats(__builtin_convertvector(read<Vector<uint16_t>>(from), Vector<uint32_t>) << 16);
-    else
-        return __builtin_convertvector(read<Vector<T>>(from), Floats);
+    else return __builtin_convertvector(read<Vector<T>>(from), Floats);
 }
 
 // Rounds to the nearest value of the type, and ties to even.
@@ -52,17 +51,22 @@ void convert(const From* from, To* to, Size count) {
 
 INLINE Ints lane_numbers() {
     Ints numbers = {};
-    UNROLL for (int lane = 0; lane < LANES; ++lane) numbers[lane] = lane;
+    UNROLL
+    for (int lane = 0; lane < LANES; ++lane) numbers[lane] = lane;
     return numbers;
+}
+
+INLINE Floats swap_lanes(Floats a, int distance) {
+    Floats swapped = {};
+    UNROLL
+    for (int lane = 0; lane < LANES; ++lane) swapped[lane] = a[lane ^ distance];
+    return swapped;
 }
 
 template <class Combine>
 INLINE float reduce(Floats a, Combine combine) {
-    UNROLL for (int distance = LANES / 2; distance; distance /= 2) {
-        Floats swapped;
-        UNROLL for (int lane = 0; lane < LANES; ++lane) swapped[lane] = a[lane ^ distance];
-        a = combine(a, swapped);
-    }
+    UNROLL
+    for (int distance = LANES / 2; distance; distance /= 2) a = combine(a, swap_lanes(a, distance));
     return a[0];
 }
 
@@ -91,18 +95,17 @@ inline float largest(const float* values, Size count) {
     return max_lanes(most);
 }
 
-inline float int8_unit(float largest) { return std::max(largest, 1e-30f) / 127; }
-
 constexpr float LOG2_E = 1.44269504f;
 
 // 2 to the power of x, for x up to 127. Exactly 1 at 0, and exactly 0 from -127 down.
 INLINE Floats power_of_two(Floats x) {
-    constexpr float ROUNDER = 0x1.8p23f + 127; // leaves the nearest integer, as an exponent, in a sum's low bits
+    constexpr float ROUNDER = 0x1.8p23f + 127;  // leaves the nearest integer, as an exponent, in a sum's low bits
     constexpr float TAYLOR[] = {1.33335581e-3f, 9.61812911e-3f, 5.55041087e-2f, 0.240226507f, 0.693147181f, 1};
     x = max(splat(-127.f), x);
     const Floats whole = x + ROUNDER, fraction = x - (whole - ROUNDER);
     Floats series = splat(1.54035304e-4f);
-    UNROLL for (float term : TAYLOR) series = fma(series, fraction, splat(term));
+    UNROLL
+    for (float term : TAYLOR) series = fma(series, fraction, splat(term));
     return series * Floats(Vector<uint32_t>(whole) << 23);
 }
 
