@@ -10,7 +10,7 @@ from tests.openai.kit import HELLO, WEATHER, call_text, post, say
 TOOLS = [{"type": "function", "function": WEATHER}]
 
 
-class Light(pydantic.BaseModel, extra="forbid"):
+class Light(pydantic.BaseModel):
     """Whether the light is on."""
 
     on: bool
@@ -24,6 +24,7 @@ def greedy_text(server):
 
 @pytest.mark.parametrize("responses", [False, True], ids=["chat", "responses"])
 def test_langchain(server, greedy_text, responses):
+    from langchain_core.exceptions import ContextOverflowError
     from langchain_core.messages import ToolMessage
     from langchain_openai import ChatOpenAI
 
@@ -37,10 +38,11 @@ def test_langchain(server, greedy_text, responses):
     first, *rest = short.stream(HELLO)
     streamed = sum(rest, first)
     assert (streamed.text, streamed.usage_metadata["output_tokens"]) == (greedy_text, 12)
-    for method in ("json_schema", "function_calling"):
-        assert isinstance(
-            model(extra_body={"seed": 1}).with_structured_output(Light, method=method).invoke(HELLO), Light
-        )
+    as_call = '<tool_call>\n{"name": "Light", "arguments": {"on": true}}\n</tool_call>'
+    for method, text in [("json_schema", '{"on": true}'), ("function_calling", as_call)]:
+        assert model(extra_body=say(text)).with_structured_output(Light, method=method).invoke(HELLO) == Light(on=True)
+    with pytest.raises(ContextOverflowError):
+        model(max_tokens=5000).invoke(HELLO)
 
     first, *rest = (
         model(extra_body=say("<think>hm</think>\n\nwait" + call_text("Oslo"))).bind_tools(TOOLS).stream(HELLO)

@@ -173,4 +173,4 @@ def test_it_fits_a_phone_in_the_dark(visit, tiny_server):
     send(page, "a" * 200)
     page.locator(".token", has_text=re.compile(r"\w")).last.tap()
     for box in (page.locator(each).bounding_box() for each in ("#alternatives", "#send", ".user", "#settings")):
-        assert 0 <= box["x"] <= box["x"] + box["width"] <= 360
+        assert 0 <= box["x"] <= box["x"] + box["width"] <= 352

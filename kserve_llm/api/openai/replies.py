@@ -56,7 +56,9 @@ class OpenAIError(Answer):
 
 def _render_error(error: RequestError) -> tuple[int, Any]:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
-    detail = {"message": str(error), "type": kind, "param": error.field, "code": error.code}
+    # litellm and langchain know this error by the words "prompt is too long", not by its code.
+    hint = " (the reply or the prompt is too long)" if error.code == "context_length_exceeded" else ""
+    detail = {"message": f"{error}{hint}", "type": kind, "param": error.field, "code": error.code}
     return 400 if error.status == 422 else error.status, {"error": detail}
 
 
