@@ -80,7 +80,10 @@ def main() -> None:
     except StartupError as error:
         fail(error)
     app.openapi = lambda: document("kserve-llm", ROUTES)
-    server = ModelServer(grace_period=0)  # it has no other models to wait for
+    try:
+        server = ModelServer(grace_period=0)  # it has no other models to wait for
+    except Exception as error:  # the only file that it reads, in any of three formats
+        fail(StartupError(f"cannot use --log_config_file: {error}".splitlines()[0]))
     mount(server, host=flags.host)
     code = 1
     try:

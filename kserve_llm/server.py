@@ -10,6 +10,7 @@ import socket
 import time
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from typing import Any, NoReturn
 
 import kserve
@@ -88,6 +89,8 @@ class _Run:
 
         keys, neighbours = ApiKeys(catalog), Neighbours(server.registered_models, catalog)
         log = RequestLog(catalog, server.enable_latency_logging)
+        if server.access_log_format and not find_spec("asgi_logger"):
+            raise StartupError("--access_log_format needs: pip install 'kserve[logging]'")
         rest.create_application()
         install(app, catalog, neighbours, keys, log)
         guard_connections(rest.config, catalog.config.client_timeout)
@@ -120,6 +123,8 @@ class _Run:
             await asyncio.gather(*(service.drain() for service in services))
             left = rest.config.timeout_graceful_shutdown = max(_LAST_WRITES, deadline - time.monotonic())
             rest._server.should_exit = True
+            # Triton's clients keep an idle stream open, which would use up whatever time it is given.
+            left = left if neighbours.names() else _LAST_WRITES
             await asyncio.gather(http, grpc.stop(left) if grpc else asyncio.sleep(0))
             server.stop(signal.SIGTERM)  # runs the models' stop hooks
             await asyncio.sleep(0.01)

@@ -15,19 +15,20 @@ _REFUSAL = b'{"error":"the request line and headers must be at most %d bytes","e
 def guard_connections(config: uvicorn.Config, seconds: float) -> None:
     class Guarded(HttpToolsProtocol):
         head_bytes: int | None = 0  # None while a body or a reply is under way
-        head_timer: asyncio.TimerHandle | None = None
+        timer: asyncio.TimerHandle | None = None
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
-            self._time_head()
+            self._start_timer()
             # Closing waits until all is sent, which is forever if the client never reads.
             if hasattr(socket, "TCP_USER_TIMEOUT") and (peer := transport.get_extra_info("socket")):
                 peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(min(2 * seconds, 86400) * 1000))
 
         def data_received(self, data: bytes) -> None:
+            if self.cycle is None or self.cycle.response_complete:  # a head, or the rest of a refused body
+                self._start_timer()
             if self.head_bytes is None:
                 return super().data_received(data)
-            self._time_head()
             room = MAX_HEAD_BYTES - self.head_bytes
             self.head_bytes += len(data)
             cycle = self.cycle
@@ -54,13 +55,13 @@ def guard_connections(config: uvicorn.Config, seconds: float) -> None:
             self._stop_timer()
             super().connection_lost(exc)
 
-        def _time_head(self) -> None:
-            self.head_timer = self.head_timer or self.loop.call_later(seconds, self.transport.close)
+        def _start_timer(self) -> None:
+            self.timer = self.timer or self.loop.call_later(seconds, self.transport.close)
 
         def _stop_timer(self) -> None:
-            if self.head_timer:
-                self.head_timer.cancel()
-                self.head_timer = None
+            if self.timer:
+                self.timer.cancel()
+                self.timer = None
 
     config.http, config.ws = Guarded, "none"
     # The request log replaces the access log, and tells of a stream that was cut on purpose.

@@ -215,7 +215,8 @@ class _Servicer:
 
     async def _streamed(self, raw: bytes, context: Any, writer: "_Writer", admitted: asyncio.Event) -> None:
         entry, request = self._entry("ModelStreamInfer", context), pb.ModelInferRequest()
-        with self._logged(entry):
+        with self._logged(entry), contextlib.ExitStack() as leaving:
+            leaving.callback(admitted.set)  # a refused request lets the next one in too
             request = _decoded(pb.ModelInferRequest, raw)
             head, outputs, each_token = await self._start(request, entry)
             admitted.set()
@@ -228,7 +229,6 @@ class _Servicer:
                     await writer.write(infer_response(head | {"parameters": _FINAL[outputs.finished]}, values))
         if entry.error:
             await writer.write(pb.ModelInferResponse(id=request.id[:256], parameters=_FINAL[True]), str(entry.error))
-        admitted.set()
 
 
 def _done(method: str, name: str) -> Any:
