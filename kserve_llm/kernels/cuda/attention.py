@@ -71,12 +71,15 @@ def _attend(
         low += lane * share
         high = tl.minimum(high, low + share)
     table = tables + sequence.to(tl.int64) * table_stride
+    first_keys = low + tl.arange(0, BLOCK_N)
+    page = tl.load(table + first_keys // PAGE, first_keys < high, 0)
     for block in range(low, high, BLOCK_N):
         position = block + tl.arange(0, BLOCK_N)
         # Unwritten slots may hold NaN, which a weight of zero would not cancel: they are never loaded.
         written = position < high
-        page = tl.load(table + position // PAGE, written, 0).to(tl.int64)
-        slot = ((page * PAGE + position % PAGE) * KV_HEADS + kv_head)[:, None]
+        slot = ((page.to(tl.int64) * PAGE + position % PAGE) * KV_HEADS + kv_head)[:, None]
+        # A turn early, so that the compiler can fetch the next keys while these are multiplied.
+        page = tl.load(table + (position + BLOCK_N) // PAGE, position + BLOCK_N < high, 0)
         key = tl.load(key_pages + slot * KEY_DIM + key_at, written[:, None] & (key_at < KEY_DIM), 0.0)
         value = tl.load(value_pages + slot * VALUE_DIM + value_at, written[:, None] & (value_at < VALUE_DIM), 0.0)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
@@ -144,7 +147,7 @@ def attention(
             queries, cache.keys, cache.values, out, partial, totals, spec.sinks, segments.starts, layout.context_lens,
             tables, queries.stride(0), out.stride(0), tables.stride(0), sequences, fewest, window, lanes, scale, cap,
             cache.kv_heads, group, cache.key_dim, cache.value_dim, block_k, block_v, block_m, block_n, short,
-            num_warps=8 if block_m > 64 else 4, num_stages=3 if short and bulk == 1 else 2,
+            num_warps=8 if block_m > 64 else 4, num_stages=3,
         )  # fmt: skip
         if lanes > 1:
             _merge[(sequences, heads, min(segments.max_rows, block_m // group))](

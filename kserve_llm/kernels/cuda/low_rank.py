@@ -139,4 +139,6 @@ class TritonLowRank:
             x, middle, *where, x.stride(0), x.shape[1], self._max_rank, self._element
         )
         lanes = min(cdiv(self._out_features, BLOCK.value), cdiv(_BUSY_PROGRAMS, tiles))
-        _expand[(tiles, PARTS.value, lanes)](middle, out, *where, out.stride(0), self._max_rank, self._element)
+        _expand[(tiles, PARTS.value, lanes)](
+            middle, out, *where, out.stride(0), self._max_rank, self._element, num_warps=8
+        )

@@ -26,10 +26,10 @@ def count_tiles(tokens: int, sequences: int, rows: int) -> int:
 @triton.jit
 def find_tile(starts, sequences, tile, ROWS: tl.constexpr):
     """A tile's sequence, and its first row within it. Sequence i's tiles begin at `starts[i] // ROWS + i`."""
-    begun = tl.zeros([256], tl.int32)
-    for first in range(0, sequences, 256):
+    sequence, first = -1, 0
+    while first < sequences:  # after a `for` here, Triton 3.9 no longer vectorizes the caller's loads
         index = first + tl.arange(0, 256)
         start = tl.load(starts + index, index < sequences, 0)
-        begun += ((index < sequences) & (start // ROWS + index <= tile)).to(tl.int32)
-    sequence = tl.sum(begun) - 1
+        sequence += tl.sum(((index < sequences) & (start // ROWS + index <= tile)).to(tl.int32))
+        first += 256
     return sequence, (tile - tl.load(starts + sequence) // ROWS - sequence) * ROWS

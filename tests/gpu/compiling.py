@@ -1,0 +1,72 @@
+"""Compile the kernels for a GPU that is not there, from the very calls that would launch them."""
+
+import contextlib
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+from kserve_llm.kernels.base import AttentionSpec
+from kserve_llm.kernels.cuda import trials
+from tests.gpu.checks import OPERATIONS, unchecked
+
+
+@contextlib.contextmanager
+def _compiling(capability):
+    """Yields the distinct kernels that were asked for."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import JITFunction, driver
+
+    compiled, run = {}, JITFunction.run
+
+    def compile_only(function, *args, grid, warmup, **options):
+        kernel = run(function, *args, grid=grid, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    absent = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: capability,  # Triton keeps each device's kernels apart
+        get_current_stream=lambda device: 0,
+    )
+    driver.set_active(absent)
+    with mock.patch.object(JITFunction, "run", compile_only):
+        yield compiled
+
+
+def _describe(compiled):
+    assert all(kernel.asm["cubin"] for kernel in compiled.values())
+    return [(kernel.name, "cp.async.cg" in kernel.asm["ptx"], kernel.metadata.shared) for kernel in compiled.values()]
+
+
+def every_kernel(capability, dtype, batch_invariant):
+    """Each kernel's name, whether it prefetches 16 bytes at a time, and its shared memory, with heads like Llama's."""
+    kernels = unchecked("cpu", dtype, batch_invariant)
+    with _compiling(capability) as compiled:
+        for operation in OPERATIONS:
+            shape = {"key_dim": 128, "value_dim": 128} if operation == "attention" else {}
+            getattr(trials, operation)(kernels, **shape)
+    return _describe(compiled)
+
+
+def attention(capability, dtype, group, key_dim, value_dim):
+    spec = AttentionSpec(0.1, window=200, soft_cap=30.0, sinks=torch.zeros(group))
+    with _compiling(capability) as compiled:
+        trials.attention(unchecked("cpu", dtype), spec, 1, group, key_dim, value_dim)
+    return _describe(compiled)
+
+
+def kernels_for_other_batches(capability):
+    """The kernels that other sizes of batch need, beyond those that the first ones compiled."""
+    kernels = unchecked("cpu", "bfloat16")
+    with _compiling(capability) as compiled:
+        every = {"key_dim": 128, "value_dim": 128}
+        trials.attention(kernels, **every)
+        trials.linear(kernels)
+        trials.low_rank(kernels)
+        first = set(compiled)
+        for count in (1, 14, 30, 600):
+            steps = [[(1, 256)] * count, [(count, 2000)]]
+            trials.attention(kernels, AttentionSpec(1, window=count), steps=steps, **every)
+            trials.linear(kernels, rows=[count, count + 2])
+            trials.low_rank(kernels, counts=[1] * count)
+    return [kernel.name for key, kernel in compiled.items() if key not in first]
