@@ -144,8 +144,9 @@ def test_markup_stays_text_and_the_curl_command_runs(page):
 def test_stop_ends_the_servers_work(page, server):
     page.get_by_label("Max tokens").fill("2000")
     # Pressed from inside the page, since the tiny model could finish before a click arrived.
-    page.evaluate("""() => new MutationObserver(() => document.querySelector('.token') && document.getElementById('stop').click())
-        .observe(document.getElementById('log'), {childList: true, subtree: true})""")
+    page.evaluate("""() => new MutationObserver(
+        () => document.querySelector('.token') && document.getElementById('stop').click()
+    ).observe(document.getElementById('log'), {childList: true, subtree: true})""")
     send(page, "hello")
     assert page.locator(".speed").text_content().endswith("stopped")
     wait_for(lambda: server.metric('kserve_llm_finished_sequences_total{finish_reason="cancelled"'), "the cancelling")

@@ -31,7 +31,7 @@ class CompletionRequest(ChoiceFields):
 
     def prompts(self) -> list[Prompt]:
         if isinstance(self.prompt, str) or (self.prompt and isinstance(self.prompt[0], int)):
-            return [self.prompt]  # type: ignore[list-item]
+            return [self.prompt]
         return list(self.prompt)  # type: ignore[arg-type]
 
 
