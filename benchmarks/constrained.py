@@ -98,7 +98,7 @@ async def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tokens", type=int, default=128)
-    parser.add_argument("--patterns", type=int, default=500, help="size of the slow schema")
+    parser.add_argument("--patterns", type=int, default=200, help="size of the slow schema; its cost grows steeply")
     parser.add_argument("--seed", type=int)
     args = parser.parse_args()
     url, model, rng = args.url, args.model, random.Random(args.seed)

@@ -123,11 +123,12 @@ def _structured_outputs(value: dict[str, Any] | str | None) -> list[Constraint |
 
 
 def _processor(entry: str | dict[str, Any], field: str) -> ProcessorSpec:
-    options = {"name": entry} if isinstance(entry, str) else _options(entry, field)
+    options: dict[str, Any] = {"name": entry} if isinstance(entry, str) else _options(entry, field)
     _refuse_others(options, ("name", "arguments"), field)
     if not isinstance(options.get("name"), str):
         raise InvalidRequest("must be the name of a registered processor", field=f"{field}.name")
-    if not isinstance(arguments := options.get("arguments", {}), dict):
+    arguments = options.get("arguments", {})
+    if not isinstance(arguments, dict):
         raise InvalidRequest(f"must be an object, got {excerpt(arguments)}", field=f"{field}.arguments")
     return ProcessorSpec(options["name"], arguments)
 

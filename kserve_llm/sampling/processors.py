@@ -160,7 +160,7 @@ def entry_for(cls: type) -> str:
     if cls.__module__ != "__main__" and "<locals>" not in cls.__qualname__:
         return f"{cls.__module__}:{cls.__qualname__}"
     # Importing the user's script would run it again, so the class crosses by value.
-    import cloudpickle
+    import cloudpickle  # type: ignore[import-untyped]
 
     try:
         return f"{cls.__name__}={_BY_VALUE}{base64.b64encode(cloudpickle.dumps(cls)).decode()}"

@@ -96,14 +96,12 @@ def plan_tools(chat: Chat, template: str, tokenizer: object = None) -> ToolPlan 
         if choice.name not in names:
             raise InvalidRequest(f"names {excerpt(choice.name)}, which is not in `tools`", field="tool_choice")
         named = {index: tool for index, tool in enumerate(chat.tools) if tool.name == choice.name}
-        plan = ToolPlan(call_format, named, required=True, parallel=False)
-    elif choice == "required" and not chat.tools:
+        return ToolPlan(call_format, named, required=True, parallel=False)
+    if choice == "required" and not chat.tools:
         raise InvalidRequest("is 'required', but there are no `tools`", field="tool_choice")
-    elif choice == "none" or not chat.tools:
+    if choice == "none" or not chat.tools:
         return None
-    else:
-        plan = ToolPlan(call_format, dict(enumerate(chat.tools)), choice == "required", chat.parallel_tool_calls)
-    return plan
+    return ToolPlan(call_format, dict(enumerate(chat.tools)), choice == "required", chat.parallel_tool_calls)
 
 
 def template_inputs(

@@ -242,3 +242,19 @@ def test_real_schemas(stride):
     assert counts["invalid accepted"] == 0 < counts["invalid rejected"], notes
     assert counts["served"] >= (0.94 if stride == 1 else 0.9) * len(cases), notes
     assert counts["valid rejected"] <= 1 < counts["valid accepted"], notes
+
+
+@pytest.mark.parametrize("stride", [10, pytest.param(1, marks=pytest.mark.slow)])
+def test_random_replies_to_real_schemas_validate(kit, stride):
+    rng, finished = random.Random(0), 0
+    cases = [json.loads(line) for line in shared_file("data/schemas.jsonl").read_bytes().splitlines()[::stride]]
+    for case in cases:
+        try:
+            spec = kit.spec("json", case["schema"])
+        except InvalidRequest:
+            continue
+        validator = jsonschema.validators.validator_for(case["schema"], jsonschema.Draft202012Validator)
+        for tokens in filter(None, [kit.wander(spec, rng, limit=600) for _ in range(4)]):
+            assert validator(case["schema"]).is_valid(json.loads(kit.text(tokens))), (case["name"], kit.text(tokens))
+            finished += 1
+    assert finished > 2 * len(cases)

@@ -82,6 +82,5 @@ def test_replies_to_real_schemas_validate(smol_server, stride):
 def test_the_benchmark_runs(smol_server):
     command = [sys.executable, "-m", "benchmarks.constrained", smol_server.url, "smol", "--rounds=1", "--tokens=16"]
     throughput, slow = map(json.loads, subprocess.check_output(command, cwd=ROOT).splitlines())
-    print(throughput, slow)
     assert throughput["throughput"]["ratio_of_medians"] > 0
     assert slow["slow_compile"].keys() == {"quiet", "compiling", "busy_core"}
