@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,6 +18,11 @@ from kserve_llm.server import mount
 from kserve_llm.service.catalog import Target
 from kserve_llm.service.generate import Service
 
+logger = logging.getLogger(__name__)
+# One model at a time: transformers cannot be imported by two threads at once, and each engine sizes itself by what
+# memory is free.
+_LOADING = asyncio.Lock()
+
 
 class LLMModel(kserve.Model):  # type: ignore[misc]
     """Give it to `ModelServer.start`, alone or beside other models. It loads once the ports are open.
@@ -30,7 +36,7 @@ class LLMModel(kserve.Model):  # type: ignore[misc]
     def __init__(self, name: str, model_id: str | None = None, **settings: Any) -> None:
         super().__init__(name)
         config = Config(model_id=None if model_id is None else str(model_id), **settings)
-        given = (*self.logits_processors, *config.logits_processors)
+        given: list[type | str] = [*self.logits_processors, *config.logits_processors]
         entries = [entry if isinstance(entry, str) else entry_for(entry) for entry in given]
         self._service = Service(name, replace(config, logits_processors=entries))
         # KServe registers only models that say they are ready. Probes ask `healthy`.
@@ -48,7 +54,9 @@ class LLMModel(kserve.Model):  # type: ignore[misc]
             mount(frame.f_locals["self"])
 
     async def start_engine(self) -> None:
-        await self._service.start()
+        async with _LOADING:
+            logger.info("Starting the engine of %s", self.name)
+            await self._service.start()
 
     def stop_engine(self) -> None:
         self._stopping = asyncio.ensure_future(self._service.drain())

@@ -145,7 +145,6 @@ class _Run:
                 task.result()
             for service in loading:
                 if service.ready:
-                    gc.collect()
                     gc.freeze()  # a full collection would otherwise walk all of transformers while streams wait
                     logger.info("%s", _summary(service, url, keys.required))
             loading = [service for service in loading if not service.ready]

@@ -16,7 +16,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from timing_asgi import TimingMiddleware
+from timing_asgi import TimingMiddleware  # type: ignore[import-untyped]
 
 from kserve_llm.api import adapters, playground
 from kserve_llm.api.access import ApiKeys
@@ -178,7 +178,7 @@ class _Routed:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
         resource, parameters = _match(scope)
-        route = resource and resource.routes.get("GET" if scope["method"] == "HEAD" else scope["method"])
+        route = resource.routes.get("GET" if scope["method"] == "HEAD" else scope["method"]) if resource else None
         if resource is None or route is None or self._is_theirs(resource.template, parameters):
             return await self._stock(scope, receive, send)
         scope["path_params"] = parameters

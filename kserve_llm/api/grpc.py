@@ -98,8 +98,8 @@ class _Servicer:
         except asyncio.CancelledError:
             entry.status, entry.abandoned = "CANCELLED", True
             raise
-        except grpc.aio.AbortError:
-            entry.status = "ABORTED"
+        except grpc.aio.AbortError:  # by KServe, which logs why
+            entry.status = "FAILED"
             raise
         except Exception as error:
             entry.error = public_error(error)

@@ -46,7 +46,7 @@ class RequestLog:
 
     def write(self, entry: Entry) -> None:
         generation, error, seconds = entry.generation, entry.error, time.monotonic() - entry.started
-        service = self._catalog.base(generation and generation.model) or self._catalog.default
+        service = self._catalog.base(generation.model if generation else None) or self._catalog.default
         if error and not entry.probe:
             service.metrics.failed(error)
         level = logging.INFO if self._enabled and not entry.probe else logging.DEBUG

@@ -61,7 +61,7 @@ def test_sigterm_drains(tiny_model, tmp_path):
     release = tmp_path / "release"
     short = {"max_tokens": 300, "logits_processors": [{"name": "Slow", "arguments": {"until": str(release)}}]}
     with serve(tiny_model, *FLAGS, "--grace_period", 120) as server, connect(server) as client:
-        assert f"curl {server.url}/v2/models/tiny/generate" in server.log()
+        wait_for(lambda: f"curl {server.url}/v2/models/tiny/generate" in server.log(), "the summary")
         engine = engine_of(server)
         with ThreadPoolExecutor() as pool:
             streamed = pool.submit(stream, client, **ENDLESS | short)

@@ -40,7 +40,8 @@ GREEDY = {"temperature": 0, "max_tokens": 4}
 
 
 def test_the_example(tiny_model):
-    with serve(tiny_model, program=[ROOT / "examples/own_model_server.py"]) as server, connect(server) as client:
+    program, env = [ROOT / "examples/own_model_server.py"], {"PYTHONPATH": str(ROOT)}
+    with serve(tiny_model, program=program, env=env) as server, connect(server) as client:
         asked = {"logit_bias": {"300": 100}, "max_tokens": 9, "ignore_eos": True, "details": True}
         for processors, distinct in (([], 1), (["NoRepeats"], 9)):
             tokens = generate(client, logits_processors=processors, **asked)["details"]["logprobs"]
