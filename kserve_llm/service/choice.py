@@ -16,7 +16,7 @@ class Choice:
         self.tokens = 0
         self.finish: FinishReason | None = None
         self._request = request
-        self._detokenizer = Detokenizer(vocabulary, prompt.ids)
+        self._detokenizer = Detokenizer(vocabulary, prompt.ids, verbatim=job.grammar is not None)
         self._stops = StopStrings(parameters.stop, request.keep_stop_text) if parameters.stop else None
         self._reader = None
         if prompt.chat is not None:

@@ -13,11 +13,11 @@ _Decoder = codecs.getincrementaldecoder("utf-8")
 class Detokenizer:
     """Bytes that end in the middle of a character wait for the rest, and are dropped if it never comes."""
 
-    def __init__(self, vocabulary: Vocabulary, before: Sequence[int] = ()) -> None:
+    def __init__(self, vocabulary: Vocabulary, before: Sequence[int] = (), verbatim: bool = False) -> None:
         self._vocabulary = vocabulary
         self._decoder = _Decoder("replace")
         # SentencePiece writes a space before a text's first word, which is no part of the text.
-        self._at_start = vocabulary.adds_space and all(token in vocabulary.special for token in before)
+        self._at_start = vocabulary.adds_space and not verbatim and all(token in vocabulary.special for token in before)
         for token in before[-3:]:  # a prompt of token ids may end inside a character
             self._decoder.decode(vocabulary.raw(token))
 

@@ -87,6 +87,8 @@ class Service:
         self._model_defaults = validate.model_defaults(info.generation_config)
         self._constraints = Constraints(config, info, tokenizer)
         self._processors = Processors(config.logits_processors, info.folder, config.trust_remote_code)
+        if names := ", ".join(self._processors.names):
+            logger.warning("Logits processors run the operator's own code inside this server: %s", names)
 
     async def drain(self) -> None:
         """Refuse new requests, give the accepted ones the grace period, and stop the engine."""

@@ -84,7 +84,7 @@ class Prompts:
         """With `keep`, only that many of the last tokens, a BOS counted among them."""
         if isinstance(prompt, Chat):
             template = self._template_for(prompt)
-            plan = plan_tools(prompt, template, self.tokenizer)
+            plan = plan_tools(prompt, template)
             text = self._render(prompt, template, plan)
             plain = self.encode(text, bool(add_special_tokens), keep)
             return Encoded(plain.ids, plain.text, prompt, plan, reasoning_of(template, text))
@@ -145,7 +145,7 @@ class Prompts:
         for name in chat.template_kwargs:
             if name in _RESERVED or name.startswith("return_"):
                 raise InvalidRequest(f"cannot set {excerpt(name)}", field="chat_template_kwargs")
-        template = self.template(bool(chat.tools))
+        template = self.template(bool(chat.tools) and chat.tool_choice != "none")
         if template is None:
             raise InvalidRequest("this model has no chat template; start the server with --chat_template")
         return template

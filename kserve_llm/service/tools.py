@@ -82,7 +82,7 @@ class ToolPlan:
         return self if self.required else replace(self, format=replace(self.format, openers=first, anchored=True))
 
 
-def plan_tools(chat: Chat, template: str, tokenizer: object = None) -> ToolPlan | None:
+def plan_tools(chat: Chat, template: str) -> ToolPlan | None:
     names: set[str] = set()
     for index, tool in enumerate(chat.tools):
         field = f"tools[{index}].name"

@@ -132,10 +132,7 @@ def test_a_lark_arithmetic_grammar_gives_valid_output_that_ends(server):
         ast.parse(choice.message.content, mode="eval")
 
 
-STRIPPED = pytest.mark.xfail(reason="the detokenizer drops a first space after a prompt of special tokens", strict=True)
-
-
-@pytest.mark.parametrize("prompt", ["say", pytest.param("<s>", marks=STRIPPED)])
+@pytest.mark.parametrize("prompt", ["say", "<s>"])
 def test_a_leading_space_and_a_special_tokens_text_survive(server, prompt):
     body = {"inputs": prompt, "parameters": {"guided_choice": [" the</s> fox"]}}
     assert post(server, "/generate", body).json()["generated_text"] == " the</s> fox"
