@@ -1,15 +1,17 @@
 """Captures, threads and memory, and that a caller's mistake is an exception."""
 
 import gc
+import mmap
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 from kserve_llm.kernels.base import AttentionSpec, LowRankWeights
 from kserve_llm.kernels.cpu.check import differing_kernels
-from kserve_llm.kernels.cpu.weights import Arena
+from kserve_llm.kernels.cpu.arena import Arena
 from kserve_llm.kernels.reference import Kernels
 from tests.support.cpu_kernels import (
     each_backend,
@@ -218,10 +220,19 @@ def test_a_wrong_index_fails_that_replay_alone(name, indices, wrong, message):
 
 
 def test_a_freed_layer_gives_back_its_own_pages_alone():
-    arena = Arena()
-    blocks = [arena.take(5000) for _ in range(3)]
+    arena, size = Arena(), 2 * mmap.PAGESIZE
+    blocks = [arena.take(size) for _ in range(3)]
     for index in range(3):
-        blocks[index].fill(7)
-    size = len(blocks[0])
+        blocks[index].fill_(7)
     del blocks[1]
     assert arena._region[: 3 * size] == b"\7" * size + b"\0" * size + b"\7" * size
+
+
+def test_a_cache_costs_memory_only_where_it_is_written():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    arena, before = Arena(), resident()
+    pages = arena.take(2**30)
+    pages[:1000] = 1
+    assert resident() - before < 2**25

@@ -27,9 +27,11 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtyp
 
 @cache
 def load(name, dtype):
-    if name in BUILDS:
-        return CpuKernels(name, Library(Path(BUILDS[name])), dtype)
-    return cpu.load_cpu_kernels(dtype, name)
+    if name not in BUILDS:
+        return cpu.load_cpu_kernels(dtype, name)
+    kernels = CpuKernels(name, Library(Path(BUILDS[name])), dtype)
+    kernels._arena.take = lambda size: torch.empty(size, dtype=torch.uint8)  # the sanitizer guards only the heap
+    return kernels
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kserve_llm.kernels.base import Activation, AttentionSpec, LayerCache, Layout, Linear, LowRank
+from kserve_llm.kernels.cpu.arena import Arena
 from kserve_llm.kernels.cpu.native import (
     FLOAT32,
     INT32,
@@ -19,7 +20,7 @@ from kserve_llm.kernels.cpu.native import (
     rows,
     segment_words,
 )
-from kserve_llm.kernels.cpu.weights import Arena, PackedLinear, PackedLowRank
+from kserve_llm.kernels.cpu.weights import PackedLinear, PackedLowRank
 from kserve_llm.kernels.reference import Kernels
 from kserve_llm.types import BLOCK_SIZE
 
@@ -55,8 +56,10 @@ class CpuKernels(Kernels):
         return PackedLowRank(self._library, self.dtype, in_features, out_features, slots, max_rank)
 
     def new_cache(self, blocks: int, kv_heads: int, key_dim: int, value_dim: int) -> LayerCache:
-        shapes = _page_shapes(blocks, kv_heads, key_dim, value_dim)
-        keys, values = (torch.empty(shape, dtype=self.dtype, device=self.device) for shape in shapes)
+        keys, values = (
+            self._arena.take(math.prod(shape) * self.dtype.itemsize).view(self.dtype).view(shape)
+            for shape in _page_shapes(blocks, kv_heads, key_dim, value_dim)
+        )
         return LayerCache(keys, values, kv_heads, key_dim, value_dim)
 
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:

@@ -1,9 +1,5 @@
 """Packed weights: linear layers, and the adapters beside them."""
 
-import contextlib
-import mmap
-import threading
-import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kserve_llm.kernels.base import LowRankWeights, Segments
+from kserve_llm.kernels.cpu.arena import Arena
 from kserve_llm.kernels.cpu.native import (
     INT32,
     TYPES,
@@ -27,29 +24,6 @@ from kserve_llm.kernels.cpu.native import (
 
 _INT8_FORMAT, _FIRST_FACTOR_FORMAT = 3, 4  # see csrc/matrix.h
 _PARTS, _PART_WORDS = 3, 12  # see csrc/low_rank.h
-_REGION_BYTES = 128 * 2**20
-
-
-class Arena:
-    """Memory on huge pages, which are quicker to stream. Layers share regions, since most are about a page in size."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._region: mmap.mmap | None = None
-        self._used = 0
-
-    def take(self, size: int) -> NDArray[np.uint8]:
-        """The memory goes back to the system with the array."""
-        size = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-        with self._lock:
-            if self._region is None or self._used + size > len(self._region):
-                self._region, self._used = mmap.mmap(-1, max(size, _REGION_BYTES), flags=mmap.MAP_PRIVATE), 0
-                with contextlib.suppress(OSError):  # a kernel without huge pages
-                    self._region.madvise(mmap.MADV_HUGEPAGE)
-            block = np.frombuffer(self._region, np.uint8, size, self._used)
-            weakref.finalize(block, self._region.madvise, mmap.MADV_DONTNEED, self._used, size).atexit = False
-            self._used += size
-        return block
 
 
 def _matrix_shape(name: str, matrix: Tensor) -> tuple[int, int]:
@@ -73,7 +47,7 @@ class PackedLinear:
         size = library.packed_bytes(form, *shape)
         self.nbytes: int = size + (0 if self._bias is None else self._bias.nbytes)
         self._memory = arena.take(size)
-        self._matrix = (self._memory.ctypes.data, form, *shape)
+        self._matrix = (self._memory.data_ptr(), form, *shape)
         library.run(Op.PACK, (*rows("weight", weight, shape), *self._matrix))
 
     def __call__(self, x: Tensor, out: Tensor) -> None:

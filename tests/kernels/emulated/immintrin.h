@@ -40,6 +40,10 @@ inline __m512i cvtps_epi32(__m512 a) {
     return __m512i(each_lane<Ints>([&](int i) { return _mm_cvtss_si32(_mm_set_ss(a[i])); }));
 }
 
+inline __m512i cvtepu16_epi32(__m256i a) {
+    return __m512i(each_lane<Words>([&](int i) { return Halves(a)[i]; }));
+}
+
 inline __m512 cvtph_ps(__m256i a) {
     return each_lane<__m512>([&](int i) { return _cvtsh_ss(Halves(a)[i]); });
 }
@@ -67,6 +71,7 @@ inline __m512i dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
 
 #undef _mm512_cvtps_ph
 #define _mm512_cvtps_ph(a, rounding) emulated::cvtps_ph<rounding>(a)
+#define _mm512_cvtepu16_epi32 emulated::cvtepu16_epi32
 #define _mm512_cvtph_ps emulated::cvtph_ps
 #define _mm512_cvtps_epi32 emulated::cvtps_epi32
 #define _mm512_dpbf16_ps emulated::dpbf16_ps

@@ -12,6 +12,9 @@ INLINE Ints splat(int32_t value) { return Ints(_mm256_set1_epi32(value)); }
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Ints nearest(Floats a) { return Ints(_mm256_cvtps_epi32(a)); }
+INLINE Floats load(const BFloat* from) {
+    return Floats(_mm256_slli_epi32(_mm256_cvtepu16_epi32(read<__m128i>(from)), 16));
+}
 INLINE Floats load(const Half* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 INLINE void store(Half* to, Floats a) { write(to, _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)); }
 

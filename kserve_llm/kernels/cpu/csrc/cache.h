@@ -50,9 +50,10 @@ struct WriteCache {
             values.get(token, head * cache.value_dim, cache.value_dim, rounded);
             std::fill(rounded + cache.value_dim, rounded + cache.value_strips() * STRIP, T());
             to = cache.values<T>(block, head) + slot * STRIP;
-            for (Size strip = 0; strip < cache.value_strips(); ++strip) UNROLL
-            for (Size i = 0; i < STRIP; ++i)
-                to[strip * STRIP * STRIP + FloatFormat<T>::place(i)] = rounded[strip * STRIP + i];
+            for (Size strip = 0; strip < cache.value_strips(); ++strip, to += STRIP * STRIP) {
+                UNROLL
+                for (Size i = 0; i < STRIP; ++i) to[FloatFormat<T>::place(i)] = rounded[strip * STRIP + i];
+            }
         }
     }
 };

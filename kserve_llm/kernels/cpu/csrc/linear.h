@@ -116,9 +116,11 @@ private:
             for (Size row = 0; row < rows; row += most_rows, pass.ahead += share) {
                 pass.pieces = inputs + piece * op.tokens + first + row;
                 pass.totals = totals + row * width;
+                const Size finishing = piece == pieces - 1 ? std::min(rows, row + most_rows) : 0;
+                for (Size at = row; at < finishing; ++at)
+                    for (Size index : indices) prefetch(op.out.address(first + at, index * STRIP));
                 with_rows<most_rows>(rows - row, [&](auto count) { multiply<count()>(pass); });
-                if (piece < pieces - 1) continue;
-                for (Size at = row; at < std::min(rows, row + most_rows); ++at)
+                for (Size at = row; at < finishing; ++at)
                     for (Size i = 0; i < Strips; ++i)
                         finish(first + at, indices[i] * STRIP, totals + at * width + i * STRIP);
             }

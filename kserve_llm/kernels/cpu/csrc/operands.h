@@ -22,6 +22,10 @@ struct Rows {
         return static_cast<T*>(data) + index * stride;
     }
 
+    uintptr_t address(Size index, Size column) const {
+        return uintptr_t(data) + (index * stride + column) * (type ? 2 : 4);
+    }
+
     template <class To>
     INLINE void get(Size index, Size column, Size count, To* to) const {
         with_type(type, [&](auto t) { convert(row<decltype(t)>(index) + column, to, count); });
@@ -29,13 +33,6 @@ struct Rows {
 
     INLINE void set(Size index, Size column, Size count, const float* from) const {
         with_type(type, [&](auto t) { convert(from, row<decltype(t)>(index) + column, count); });
-    }
-
-    // A row as float32: in place if it is that already.
-    const float* floats(Size index, Size count, float* spare) const {
-        if (type == 0) return row(index);
-        get(index, 0, count, spare);
-        return spare;
     }
 };
 

@@ -78,8 +78,7 @@ struct Tile {
     template <class Use>
     INLINE void each(Use use) {
         UNROLL
-        for (int row = 0; row < Rows; ++row) UNROLL
-        for (int v = 0; v < vectors; ++v) use(row, v * LANES, sums[row][v]);
+        for (int i = 0; i < Rows * vectors; ++i) use(i / vectors, i % vectors * LANES, sums[i / vectors][i % vectors]);
     }
 };
 

@@ -8,7 +8,7 @@
 #include <type_traits>
 
 #define INLINE inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 24")
 
 using Size = int64_t;
 enum class BFloat : uint16_t {};

@@ -8,9 +8,7 @@ INLINE Floats to_floats(Ints a) { return __builtin_convertvector(a, Floats); }
 
 template <class T>
 INLINE Floats load(const T* from) {
-    if constexpr (std::is_same_v<T, BFloat>)
-        return Floats(__builtin_convertvector(read<Vector<uint16_t>>(from), Vector<uint32_t>) << 16);
-    else return __builtin_convertvector(read<Vector<T>>(from), Floats);
+    return __builtin_convertvector(read<Vector<T>>(from), Floats);
 }
 
 // Rounds to the nearest value of the type, and ties to even.
