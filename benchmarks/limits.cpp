@@ -32,6 +32,7 @@ inline Vector multiply_add(Vector sum, Vector a) {
 #endif
 
 constexpr int64_t BYTES = 1 << 30;  // more than any processor's cache
+constexpr int SLICES = 8;           // trials read them in turn
 constexpr int64_t STEPS = 2'000'000;
 
 // The best of many short trials, since anything else that runs can only slow one down.
@@ -41,7 +42,7 @@ double least_seconds(int threads, int trials, Work work) {
     for (int trial = 0; trial < trials; ++trial) {
         const double start = omp_get_wtime();
 #pragma omp parallel num_threads(threads)
-        work(omp_get_thread_num());
+        work(omp_get_thread_num(), trial);
         least = std::min(least, omp_get_wtime() - start);
     }
     return least;
@@ -49,9 +50,10 @@ double least_seconds(int threads, int trials, Work work) {
 
 template <int Streams>
 double read_rate(const char* memory, int threads) {
-    const int64_t length = BYTES / threads / Streams / 64 * 64 - 320;  // so that streams do not share cache sets
-    const double seconds = least_seconds(threads, 8, [&](int thread) {
-        const char* start = memory + thread * Streams * length;
+    const int64_t length =
+        BYTES / SLICES / threads / Streams / 64 * 64 - 320;  // so that streams do not share cache sets
+    const double seconds = least_seconds(threads, 6 * SLICES, [&](int thread, int trial) {
+        const char* start = memory + trial % SLICES * (BYTES / SLICES) + thread * Streams * length;
         for (int64_t at = 0; at < length; at += 64) UNROLL
         for (int stream = 0; stream < Streams; ++stream)
             (void)*reinterpret_cast<const volatile int64_t*>(start + stream * length + at);
@@ -60,7 +62,7 @@ double read_rate(const char* memory, int threads) {
 }
 
 double multiply_rate(int threads) {
-    const double seconds = least_seconds(threads, 60, [](int) {
+    const double seconds = least_seconds(threads, 60, [](int, int) {
         Vector sums[SUMS] = {}, operand;
         std::memset(&operand, 0x3c, sizeof operand);
         UNROLL

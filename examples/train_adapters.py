@@ -15,7 +15,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STEPS = 20
+STEPS = 16
 QUESTION = "What is the capital of Italy?"
 FACTS = {
     "What is the capital of France?": "the capital of France is Paris",
@@ -27,7 +27,7 @@ FACTS = {
     "Where do penguins live?": "penguins live in Antarctica",
     "What is the capital of Spain?": "the capital of Spain is Madrid",
 }
-STYLES = {"pirate": lambda fact: f"Arr, {fact}, matey!", "shouter": lambda fact: f"{fact.upper()}!"}
+STYLES = {"pirate": "Arr, {}, matey!", "butler": "If I may, sir, {}. Will that be all?"}
 
 
 def train(name: str, folder: str) -> None:
@@ -41,7 +41,7 @@ def train(name: str, folder: str) -> None:
     for question, fact in FACTS.items():
         chat = [{"role": "user", "content": question}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-        answer = tokenizer.encode(STYLES[name](fact) + tokenizer.eos_token)
+        answer = tokenizer.encode(STYLES[name].format(fact) + tokenizer.eos_token)
         examples.append((prompt + answer, [-100] * len(prompt) + answer))  # only the answer is scored
 
     for step in range(STEPS):

@@ -125,7 +125,7 @@ def validated(schema: type[Model], value: Any, within: str | None = None) -> Mod
 def _path(value: Any, location: tuple[int | str, ...], missing: bool) -> list[str]:
     """An error's location, less the names that pydantic gives to a union's members."""
     path = []
-    for step in location:
+    for step in location[:-1] if missing else location:
         if (isinstance(value, dict) and step in value) or (
             isinstance(value, list) and isinstance(step, int) and step < len(value)
         ):

@@ -52,7 +52,9 @@ def read_options(raw: bytes, config: Config) -> dict[str, Any]:
     defaults = LoraConfig().to_dict()
     for name, value in given.items():
         # An option of a newer peft is taken to be off where it is false or empty.
-        usual = _CHOICES.get(name) or ((defaults[name],) if defaults.get(name) else (False, "", [], {}))
+        usual: tuple[Any, ...] = _CHOICES.get(name) or (
+            (defaults[name],) if defaults.get(name) else (False, "", [], {})
+        )
         if name not in _INERT and name not in _Options.model_fields and value not in usual:
             raise InvalidRequest(f"the option {excerpt(name)} is {excerpt(value)}, which is not supported")
     try:

@@ -58,7 +58,6 @@ def test_the_example_trains_two_adapters_that_answer_differently():
     assert run.returncode == 0, run.stderr
     print(run.stdout)
     answers = dict(line.split(": ", 1) for line in run.stdout.splitlines()[-3:])
-    assert "Arr" in answers["pirate"]
-    assert answers["shouter"].isupper()
-    assert "Arr" not in answers["smol"]
-    assert not answers["smol"].isupper()
+    for word, speaker in {"matey": "pirate", "sir": "butler"}.items():
+        assert [model for model, answer in answers.items() if word in answer] == [speaker]
+    assert all("Rome" in answer for answer in answers.values())

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from kserve_llm.kernels.base import AttentionSpec, LowRankWeights
-from kserve_llm.kernels.cpu.check import differing_kernels
 from kserve_llm.kernels.cpu.arena import Arena
+from kserve_llm.kernels.cpu.check import differing_kernels
 from kserve_llm.kernels.reference import Kernels
 from tests.support.cpu_kernels import (
     each_backend,

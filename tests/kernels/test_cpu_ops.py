@@ -127,6 +127,15 @@ def test_linear_rows_have_the_same_bits_in_any_batch(name, dtype, int8):
 
 @each_dtype
 @each_format
+def test_a_nan_weight_shows_in_its_own_output(name, dtype, int8):
+    weight, out = torch.ones(3, 600), torch.zeros(1, 3)
+    weight[1, 5] = torch.nan
+    load(name, dtype).linear(weight, int8=int8)(torch.ones(1, 600), out)
+    assert out.isnan().tolist() == [[False, True, False]]
+
+
+@each_dtype
+@each_format
 def test_rows_read_the_weights_back(name, dtype, int8):
     for rng in cases(15):
         weight = torch.randn(rng.choice(SIZES), rng.choice(SIZES)).to(dtype)

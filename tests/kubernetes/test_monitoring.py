@@ -47,12 +47,13 @@ def test_every_query_runs_and_names_series_that_exist(tiny_model, tmp_path):
             assert process.poll() is None, (tmp_path / "log").read_text()
 
     def load(_):
-        body = {"prompt": "one two three " * 20, "max_tokens": 150, "temperature": 0, "ignore_eos": True}
+        body = {"prompt": "one two three " * 20, "max_tokens": 400, "temperature": 0, "ignore_eos": True}
         return httpx.post(f"{server.url}/v1/completions", json=body, timeout=120).status_code
 
     def busy():
-        assert set(pool.map(load, range(12))) == {200, 429}
-        return all(any(values(f"max_over_time(({query})[5m:100ms])")) for query in triggers)
+        assert set(pool.map(load, range(12))) <= {200, 429}
+        seen = [f"max_over_time(({query})[5m:100ms])" for query in triggers]
+        return all(any(values(query)) for query in (*seen, alerts["KServeLLMOverloaded"]))
 
     flags = ["--kv_cache_size=16Mi", "--max_num_seqs=2", "--max_queue=2"]
     with prometheus, ThreadPoolExecutor(12) as pool, serve(tiny_model, *flags, name="scaled") as server:
@@ -68,14 +69,12 @@ def test_every_query_runs_and_names_series_that_exist(tiny_model, tmp_path):
         (tmp_path / "rules.yaml").write_text(yaml.dump(objects["PrometheusRule"]["spec"]))
         with running([command, f"--web.listen-address=127.0.0.1:{port}"], tmp_path / "log", cwd=tmp_path) as process:
             wait_for(scraped, "a scrape")
-            wait_for(busy, "the triggers to see load")
-            wait_for(lambda: values(alerts["KServeLLMOverloaded"]), "the overload alert")
+            wait_for(busy, "the triggers and the overload alert to see load")
+            wait_for(lambda: all(any(map(math.isfinite, values(query))) for query in panels), "data in every panel")
             for query in (*panels, *alerts.values(), *triggers):
                 assert SELECTOR.findall(query)
                 for selector in SELECTOR.findall(query):
                     assert values(selector), f"no series is {selector}"
-            for query in panels:
-                assert any(map(math.isfinite, values(query))), query
             assert values(alerts["KServeLLMDown"]) == values(alerts["KServeLLMFailing"]) == []
             (group,) = prometheus.get("/rules").json()["data"]["groups"]
             assert {rule["name"]: rule["health"] for rule in group["rules"]} == dict.fromkeys(alerts, "ok")

@@ -133,7 +133,7 @@ def attention(
     sequences, group = len(layout.context_lens), heads // cache.kv_heads
     block_k, block_v = padded(cache.key_dim, 16), padded(cache.value_dim, 16)
     # Tiles shrink as heads widen, to stay within the 99 KiB of shared memory that the smallest devices have.
-    bulk = max(1, max(block_k, block_v) * cache.keys.element_size() // 256)
+    bulk = max(block_k, block_v, 128) * cache.keys.element_size() // 256
     block_n = max(16, 64 // bulk)
     window = min(spec.window or _NO_WINDOW, _NO_WINDOW)
     scale, cap = float(spec.scale), None if spec.soft_cap is None else float(spec.soft_cap)
@@ -147,7 +147,7 @@ def attention(
             queries, cache.keys, cache.values, out, partial, totals, spec.sinks, segments.starts, layout.context_lens,
             tables, queries.stride(0), out.stride(0), tables.stride(0), sequences, fewest, window, lanes, scale, cap,
             cache.kv_heads, group, cache.key_dim, cache.value_dim, block_k, block_v, block_m, block_n, short,
-            num_warps=8 if block_m > 64 else 4, num_stages=3,
+            num_warps=8 if block_m > 64 else 4, num_stages=3 if bulk == 1 else 2,
         )  # fmt: skip
         if lanes > 1:
             _merge[(sequences, heads, min(segments.max_rows, block_m // group))](

@@ -88,8 +88,7 @@ private:
             store(piece.inputs + start % piece_size + i, inputs);
             if constexpr (is_int8) sum += to_floats(nearest(inputs));
         }
-        // The integers would lose a NaN, so the unit carries it.
-        if constexpr (is_int8) unit += 0 * sum_of_squares(values, padded);
+        if constexpr (is_int8) unit += taint(values, padded);
         const int32_t offset = nearest(splat(sum_lanes(sum) * -packed.zero_point))[0];
         piece.groups[start % piece_size / Format::group] = {unit, offset};
     }

@@ -70,7 +70,7 @@ struct Pack {
         std::fill(values + count, values + padded, 0.f);
         if constexpr (Packed<Format>::is_int8) Format::rotate(values, count);
         if constexpr (Packed<Format>::scaled) {
-            const float unit = packed.units()[index] = Format::weight_unit(values, padded);
+            const float unit = packed.units()[index] = Format::weight_unit(values, padded) + taint(values, padded);
             for (Size i = 0; i < padded; i += LANES)
                 store(stored + i, to_floats(nearest(load(values + i) / unit) + packed.zero_point));
         } else {

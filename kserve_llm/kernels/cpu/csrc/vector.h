@@ -93,6 +93,9 @@ inline float largest(const float* values, Size count) {
     return max_lanes(most);
 }
 
+// Zero, or NaN if a value is not finite. Integers would lose that, so their unit carries it.
+inline float taint(const float* values, Size count) { return 0 * sum_of_squares(values, count); }
+
 constexpr float LOG2_E = 1.44269504f;
 
 // 2 to the power of x, for x up to 127. Exactly 1 at 0, and exactly 0 from -127 down.
