@@ -140,7 +140,10 @@ def continuous_batching(folder: str, options: argparse.Namespace) -> Iterator[Ge
     def generate(prompts: list[list[int]], reply: int) -> int:
         made, waiting = 0, len(manager.add_requests(inputs=prompts, max_new_tokens=reply))
         while waiting and manager.is_running():
-            if (result := manager.get_result(timeout=1)) and result.is_finished():
+            result = manager.get_result(timeout=1)
+            if result and result.error:
+                raise RuntimeError(result.error)
+            if result and result.is_finished():
                 made, waiting = made + len(result.generated_tokens), waiting - 1
         return made
 

@@ -22,6 +22,8 @@ from kserve_llm.kernels.base import (
 )
 from kserve_llm.types import BLOCK_SIZE
 
+_SCORES_AT_ONCE = 2**25  # a whole step's would take gigabytes, and more with each token of context
+
 
 def quantize_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Symmetric int8 values, and one float32 scale for each output feature."""
@@ -151,11 +153,16 @@ class Kernels:
         """
         starts = layout.segments.starts.tolist()
         for index, length in enumerate(layout.context_lens.tolist()):
-            rows = slice(starts[index], starts[index + 1])
-            if rows.start < rows.stop:
-                blocks = layout.block_tables[index, : -(-length // BLOCK_SIZE)]
-                keys, values = (pages[blocks].flatten(0, 1)[:length] for pages in (cache.keys, cache.values))
-                out[rows] = _attend(queries[rows].float(), keys.float(), values.float(), spec)
+            start, end = starts[index : index + 2]
+            if start == end:
+                continue
+            blocks = layout.block_tables[index, : -(-length // BLOCK_SIZE)]
+            keys, values = (pages[blocks].flatten(0, 1).float() for pages in (cache.keys, cache.values))
+            step = max(1, _SCORES_AT_ONCE // (queries.shape[1] * length))
+            for first in range(start, end, step):
+                rows = slice(first, min(first + step, end))
+                seen = length - (end - rows.stop)
+                out[rows] = _attend(queries[rows].float(), keys[:seen], values[:seen], spec)
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec) -> Tensor:

@@ -10,6 +10,8 @@ from kserve_llm.kernels.reference import Kernels
 def select_kernels(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> Kernels:
     """A backend that was forced and cannot run is an error; `auto` logs why and takes the reference."""
     if config.kernels == "reference":
+        if config.batch_invariant:
+            raise StartupError("--batch_invariant cannot hold on --kernels reference")
         return Kernels(device, dtype)
     if config.kernels == "triton" or (config.kernels == "auto" and device.type == "cuda"):
         from kserve_llm.kernels.cuda import load_cuda_kernels

@@ -31,6 +31,7 @@ class Rank:
         """Meet the other ranks, through a file. They are all on this machine, so they listen on loopback alone."""
         loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"  # or torch polls the file for ever, and it goes after the start
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, init_method=f"file://{rendezvous}", rank=self.index, world_size=self.count)
 

@@ -14,11 +14,18 @@ from kserve_llm.types import AdapterSpec, ModelInfo
 if TYPE_CHECKING:
     from kserve_llm.runtime.lora import Adapters
 
+_WARM_UP_ROWS = (1, 64, 256)  # one for each of the Triton matmul's tiles
+
 
 class LocalRunner:
     def __init__(self, info: ModelInfo, network: Network, stepper: Stepper, adapters: "Adapters | None") -> None:
         self.info = info
         self._network, self._stepper, self._adapters = network, stepper, adapters
+        if info.kernels == "triton":
+            # No graph holds the head, and to compile it during a request would stall every stream.
+            for rows in _WARM_UP_ROWS:
+                states = torch.zeros(rows, network.head.in_features, device=info.device)
+                self.logits(states, [None] * rows)[0, 0].item()  # waits, so that a lost device fails the start
 
     @torch.no_grad()
     def forward(self, batch: Batch) -> Tensor:

@@ -42,7 +42,8 @@ def main() -> None:
     except StartupError as error:
         # The ranks size the cache alike, so rank 0 is most likely about to report the same, and to end this process.
         time.sleep(_LAST_WORD_SECONDS)
-        sys.exit(f"rank {rank.index}: {error}")
+        logging.error("%s", error)
+        return
     rank.least(0, loader.device)
 
     prepared: dict[int, Any] = {}
@@ -87,4 +88,8 @@ def _end_with_rank_0() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except Exception:
+        logging.exception("The rank failed")
+    os._exit(1)  # an orderly exit would wait in NCCL for rank 0, which waits for this rank

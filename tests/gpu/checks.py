@@ -1,5 +1,6 @@
 """Checks of the Triton kernels that take a device. They run on a GPU, and on a CPU under Triton's interpreter."""
 
+import contextlib
 import functools
 import logging
 import random
@@ -15,6 +16,8 @@ from kserve_llm.kernels.base import AttentionSpec, Layout, LowRankWeights, Segme
 from kserve_llm.kernels.cuda import load_cuda_kernels, trials
 from kserve_llm.kernels.reference import Kernels
 from kserve_llm.runtime.loader import load_runner
+from kserve_llm.sampling.rows import History, Row
+from kserve_llm.sampling.sampler import sample
 from kserve_llm.types import BLOCK_SIZE, Job, Sampling
 from tests.support.adapters import install, peft_model, save_adapter
 from tests.support.runner import largest_error, random_prompts, reference_logprobs, runner_logprobs
@@ -198,6 +201,58 @@ def the_engine_generates_the_references_tokens(device, family, quantize=None):
         )
         found, wanted = (engine.generate(_jobs([37, 3, 9])) for engine in (fast, slow))
     _assert_on_triton(fast.runner)
+    _assert_alike(found, wanted)
+
+
+def two_ranks_generate_the_references_tokens(device):
+    """It needs a process of its own, as an NCCL group lasts as long as that does."""
+    with tempfile.TemporaryDirectory() as folder:
+        save_tiny_model(folder)
+        wanted = _engine(folder, device, "reference", dtype="float32").generate(_jobs([37, 3, 9]))
+        split = _engine(folder, device, "triton", dtype="float32", tensor_parallel_size=2)
+        with contextlib.closing(split.runner):
+            found = split.generate(_jobs([37, 3, 9]))
+    _assert_on_triton(split.runner._local)
+    _assert_alike(found, wanted)
+
+
+@contextlib.contextmanager
+def _no_waiting(device):
+    """On a GPU, torch raises at any call that waits for the whole stream."""
+    set_mode = torch.cuda.set_sync_debug_mode if device != "cpu" else lambda mode: None
+    set_mode("error")
+    try:
+        yield
+    finally:
+        set_mode("default")
+
+
+def steps_do_not_wait_for_the_device(device):
+    with tempfile.TemporaryDirectory() as folder:
+        engine = _engine(save_tiny_model(folder), device, "triton", dtype="float16")
+        with _no_waiting(device):
+            replies = engine.generate(_jobs([37, 3, 9]))
+    assert [len(reply) for reply in replies] == [5] * 3
+
+
+def the_sampler_draws_as_on_a_cpu_without_waiting(device):
+    kinds = [{"temperature": 0.0}, {}, {"min_p": 0.1}, {"top_k": 40}, {"top_k": 500}, {"top_p": 0.8}]
+    kinds += [{"typical_p": 0.7}, {"repetition_penalty": 2.0, "frequency_penalty": 1.0, "top_logprobs": 5}]
+    kinds += [{"logit_bias": {7: 9.0}, "min_tokens": 3, "top_logprobs": 2}]
+    logits = 6 * torch.randn(2 * len(kinds), 4096, generator=torch.Generator().manual_seed(0))
+    history, mask = History(range(0, 4096, 2)), np.full(4096 // 32, 0b1010, np.int32)
+    history.reply.update(range(0, 4096, 3))
+    rows = [
+        Row(Sampling(9, **{"temperature": 0.9, "seed": index} | kind), 0, 1, history, mask=mask if index % 2 else None)
+        for index, kind in enumerate(kinds * 2)
+    ]
+    moved = logits.to(device, copy=True)
+    with _no_waiting(device):
+        scores = sample(moved, rows, frozenset({2}))
+    _assert_alike([scores.result()], [sample(logits, rows, frozenset({2})).result()])
+
+
+def _assert_alike(found, wanted):
     for ours, theirs in zip(found, wanted, strict=True):
         assert [token.id for token in ours] == [token.id for token in theirs]
         assert max(abs(a.logprob - b.logprob) for a, b in zip(ours, theirs, strict=True)) < 1e-3

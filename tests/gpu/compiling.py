@@ -8,6 +8,7 @@ import torch
 
 from kserve_llm.kernels.base import AttentionSpec
 from kserve_llm.kernels.cuda import trials
+from kserve_llm.runtime.runner import LocalRunner
 from tests.gpu.checks import OPERATIONS, unchecked
 
 
@@ -69,4 +70,16 @@ def kernels_for_other_batches(capability):
             trials.attention(kernels, AttentionSpec(1, window=count), steps=steps, **every)
             trials.linear(kernels, rows=[count, count + 2])
             trials.low_rank(kernels, counts=[1] * count)
+    return [kernel.name for key, kernel in compiled.items() if key not in first]
+
+
+def kernels_for_a_requests_logits(capability):
+    """Those that a head of an odd size needs, beyond what the runner compiled at its start."""
+    head = unchecked("cpu", "bfloat16").linear(torch.zeros(33, 64))
+    network = SimpleNamespace(head=head, vocab_size=33, finish_logits=lambda logits: None)
+    with _compiling(capability) as compiled:
+        runner = LocalRunner(SimpleNamespace(kernels="triton", device="cpu"), network, None, None)
+        first = set(compiled)
+        for rows in range(1, 600, 8):
+            runner.logits(torch.zeros(rows, 64, dtype=torch.bfloat16), [None] * rows)
     return [kernel.name for key, kernel in compiled.items() if key not in first]

@@ -1,6 +1,7 @@
 """What only a GPU can prove. It needs neither the web stack nor a network."""
 
 import functools
+import multiprocessing
 
 import pytest
 import torch
@@ -41,6 +42,8 @@ def test_attention_at_full_size(step):
         checks.pages_past_two_billion_values_are_reached,
         checks.a_graph_sees_adapters_that_come_later,
         checks.hundreds_of_sequences_find_their_rows,
+        checks.steps_do_not_wait_for_the_device,
+        checks.the_sampler_draws_as_on_a_cpu_without_waiting,
     ],
 )
 def test_check(check):
@@ -62,3 +65,9 @@ def test_in_bfloat16(check):
 @pytest.mark.parametrize(("family", "quantize"), [*((family, None) for family in checks.MODELS), ("llama", "int8")])
 def test_engine_generates_the_references_tokens(family, quantize):
     checks.the_engine_generates_the_references_tokens(DEVICE, family, quantize)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_two_ranks_generate_the_references_tokens():
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        pool.apply_async(checks.two_ranks_generate_the_references_tokens, [DEVICE]).get(timeout=240)

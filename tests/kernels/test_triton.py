@@ -7,14 +7,22 @@ import multiprocessing
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
+from kserve_llm.config import EngineConfig
 from kserve_llm.errors import StartupError
-from kserve_llm.kernels.cuda import load_cuda_kernels
+from kserve_llm.kernels import reference
+from kserve_llm.kernels.base import AttentionSpec
+from kserve_llm.kernels.cuda import load_cuda_kernels, trials
+from kserve_llm.kernels.select import select_kernels
 from tests.gpu import checks, compiling
+from tests.support.engine import job, load_engine
+from tests.test_layers import WEB_STACK
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.triton
@@ -67,6 +75,9 @@ def test_start_up_check_passes(dtype, batch_invariant, interpreted):
         slow(checks.pages_past_two_billion_values_are_reached),
         checks.a_graph_sees_adapters_that_come_later,
         slow(checks.hundreds_of_sequences_find_their_rows),
+        slow(checks.steps_do_not_wait_for_the_device),
+        checks.the_sampler_draws_as_on_a_cpu_without_waiting,
+        slow(checks.two_ranks_generate_the_references_tokens),
     ],
 )
 def test_check(check, interpreted):
@@ -125,6 +136,7 @@ def test_attention_fits_for_real_heads(capability, shape, compiled):
 
 def test_no_batch_size_compiles_again(compiled):
     assert compiled(compiling.kernels_for_other_batches, 90) == []
+    assert compiled(compiling.kernels_for_a_requests_logits, 90) == []
 
 
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="the interpreter does run on a CPU")
@@ -136,10 +148,37 @@ def test_kernels_that_cannot_run_are_an_error_only_when_asked_for(caplog):
         load_cuda_kernels(cpu, torch.float16, forced=False, batch_invariant=True)
     assert load_cuda_kernels(cpu, torch.float16, forced=False, batch_invariant=False).name == "reference"
     assert "SLOW reference kernels" in caplog.text
+    with pytest.raises(StartupError, match="--batch_invariant cannot hold"):
+        select_kernels(EngineConfig(kernels="reference", batch_invariant=True), cpu, torch.float16)
+
+
+@pytest.mark.parametrize("window", [None, 9])
+def test_the_reference_attends_in_pieces_of_bounded_size(window, monkeypatch):
+    kernels, spec = reference.Kernels(torch.device("cpu"), torch.float32), AttentionSpec(0.2, window)
+    whole = trials.attention(kernels, spec)
+    monkeypatch.setattr(reference, "_SCORES_AT_ONCE", 2000)
+    with mock.patch.object(reference, "_attend", wraps=reference._attend) as attend:
+        torch.testing.assert_close(trials.attention(kernels, spec), whole)
+    assert max(call.args[0].shape[:2].numel() * len(call.args[1]) for call in attend.call_args_list) <= 2000
+
+
+def test_only_a_sticky_cuda_error_ends_the_engine(tiny_model):
+    engine = load_engine(tiny_model)
+    engine.info = replace(engine.info, device="cuda:0")
+    with (
+        mock.patch.object(engine.runner, "forward", side_effect=RuntimeError("CUDA error")),
+        mock.patch("torch.cuda.synchronize", side_effect=[None, RuntimeError("illegal memory access")]),
+    ):
+        engine.submit([job(0, [5, 6])])
+        assert engine.step()[0].error
+        engine.submit([job(1, [5, 6])])
+        with pytest.raises(RuntimeError, match="illegal memory access"):
+            engine.step()
 
 
 @pytest.mark.slow
-def test_the_engine_benchmark_runs_without_a_gpu():
-    command = [sys.executable, "-m", "benchmarks.engine", "--device", "cpu"]
+def test_the_engine_benchmark_runs_without_a_gpu_or_the_web_stack():
+    script = f"import sys; sys.modules.update(dict.fromkeys({WEB_STACK})); import tests.gpu.test_gpu"
+    command = [sys.executable, "-c", f"{script}; from benchmarks.engine import main; main()", "--device", "cpu"]
     output = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True).stdout
     assert [line.split()[0] for line in output.splitlines()[-4:]] == ["kserve-llm", "generate", "batching", "limit"]

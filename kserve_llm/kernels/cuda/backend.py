@@ -1,5 +1,6 @@
 """The Triton kernels as one set, each trusted only after it has matched its reference on this device."""
 
+import gc
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -35,6 +36,7 @@ class TritonKernels(Kernels):
             if device.index is not None:
                 torch.cuda.set_device(device)  # Triton launches on the current device, whatever its tensors say
             self._stream = torch.cuda.Stream(device)
+            gc.collect()  # to free an earlier model's graphs in the middle of a capture would spoil it
 
     def check(self) -> bool:
         """Replace each operation that differs from its reference. Returns whether any is left."""
@@ -82,7 +84,8 @@ class TritonKernels(Kernels):
             return run
         graph, pool = torch.cuda.CUDAGraph(), self._first_graph.pool() if self._first_graph else None
         # Only this thread's calls count: another may be moving an adapter to the device.
-        with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+        recording = torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local")
+        with torch.cuda.stream(self._stream), recording:  # after a failed capture, torch would stay on its stream
             run()
         self._first_graph = self._first_graph or graph
         return graph.replay

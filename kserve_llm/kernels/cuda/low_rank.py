@@ -110,7 +110,7 @@ class TritonLowRank:
         def address(tensor: Tensor | None, dtype: torch.dtype) -> int:
             if tensor is None:
                 return 0
-            tensors.append(torch.empty(tensor.shape, dtype=dtype, device=self._device).copy_(tensor))
+            tensors.append(self._upload(tensor, dtype))
             return tensors[-1].data_ptr()
 
         for index, part in enumerate(parts):
@@ -122,7 +122,13 @@ class TritonLowRank:
             addresses += [address(row, torch.float32) for row in (part.scale, part.shift)]
             (scaling,) = struct.unpack("i", struct.pack("f", part.scaling))
             entries[index] = torch.tensor([*addresses, rank, part.start, columns, scaling])
-        return _Packed(entries.to(self._device), tensors)
+        return _Packed(self._upload(entries, torch.int64), tensors)
+
+    def _upload(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """A contiguous copy. Pinned, or each of an adapter's hundreds of tensors would wait for a running step."""
+        pinned = self._device.type == "cuda" and not tensor.is_cuda
+        staged = torch.empty(tensor.shape, dtype=dtype, device=tensor.device, pin_memory=pinned).copy_(tensor)
+        return staged.to(self._device, non_blocking=True)
 
     @torch.inference_mode()
     def put(self, slot: int, packed: _Packed | None) -> None:
