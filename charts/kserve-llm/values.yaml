@@ -42,7 +42,8 @@ extraEnv: []
 envFrom: []  # in deployment mode, a bucket's credentials go here
 
 replicas: 1
-# The server sizes its threads and its KV cache from the limits.
+# The server sizes its threads, and on a CPU its KV cache, from the limits. Each GPU has a process of its own, so raise
+# the memory with gpu.count. In runtime mode, each InferenceService gives its own.
 resources:
   requests: {cpu: 4, memory: 8Gi}
   limits: {cpu: 4, memory: 8Gi}

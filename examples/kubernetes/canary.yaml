@@ -31,7 +31,7 @@ spec:
           modelFormat: {name: huggingface}
           runtime: kserve-llm
           storageUri: s3://models/smol/2
-          args: [--model_version=2]
+          args: [--model_name=rollout, --model_version=2]
           resources:
             requests: {cpu: "4", memory: 8Gi}
             limits: {cpu: "4", memory: 8Gi}

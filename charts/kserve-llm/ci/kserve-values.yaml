@@ -6,6 +6,7 @@ model:
 hfToken: {secret: hub}
 apiKeys: {secret: keys}
 gpu: {count: 2}
+resources: {requests: {cpu: 8, memory: 32Gi}, limits: {cpu: 8, memory: 32Gi}}
 adapters:
   uri: pvc://adapters/qwen
   preload: {sql: /mnt/adapters/sql}

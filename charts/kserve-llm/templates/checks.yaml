@@ -6,8 +6,20 @@
 {{- if and (ne $v.mode "runtime") (not $v.model.uri) }}
 {{- fail "model.uri is required, such as --set model.uri=hf://HuggingFaceTB/SmolLM2-360M-Instruct" }}
 {{- end }}
-{{- if and (eq $v.mode "runtime") (or $v.model.uri $v.apiKeys.secret $v.hfToken.secret $v.gpu.count $v.adapters.uri $v.logitsProcessors.configMap $v.extraArgs $v.extraEnv $v.monitoring.alerts $v.monitoring.dashboard) }}
-{{- fail "mode=runtime serves no model: put the model, its secrets, GPUs, adapters and arguments in your InferenceService, and leave the alerts and the dashboard off" }}
+{{- if eq $v.mode "runtime" }}
+{{- $set := dict "replicas" (gt (int $v.replicas) 1) }}
+{{- range splitList " " "model.uri model.aliases hfToken.secret apiKeys.secret gpu.count adapters.uri adapters.preload adapters.allowHub adapters.routes logitsProcessors.configMap monitoring.alerts monitoring.dashboard" }}
+{{- $path := splitList "." . }}
+{{- $_ := set $set . (index $v (first $path) (last $path)) }}
+{{- end }}
+{{- range splitList " " "tensorParallelSize extraArgs extraEnv envFrom serviceAccountName podAnnotations nodeSelector tolerations affinity topologySpreadConstraints" }}
+{{- $_ := set $set . (index $v .) }}
+{{- end }}
+{{- range $name, $value := $set }}
+{{- if $value }}
+{{- fail (print "mode=runtime serves no model, so " $name " would do nothing: it belongs with your InferenceService") }}
+{{- end }}
+{{- end }}
 {{- end }}
 {{- if and $v.gpu.count (gt (int $v.tensorParallelSize) (int $v.gpu.count)) }}
 {{- fail "tensorParallelSize must be at most gpu.count" }}
