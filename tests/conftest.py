@@ -1,6 +1,7 @@
 """Fixtures that every area shares. Nothing here imports the web stack, which a GPU machine may lack."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +9,13 @@ from tests.support.server import SMOL, serve
 
 # Tests run several engines on few cores, where spinning threads would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`pytest -m gpu` must not import the other tests."""
+    if config.option.markexpr == "gpu" and "gpu" not in collection_path.relative_to(Path(__file__).parent).parts:
+        return True
+    return None
 
 
 @pytest.fixture(scope="session")

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_SAMPLER_COPIES = 8  # of a step's logits: the sampler sorts, masks and normalizes them
+_SAMPLER_COPIES = 20  # of a step's logits: typical_p, which sorts twice, holds 17 at its peak
 
 
 def load_runner(config: EngineConfig, progress: Callable[[str], None] = logger.info) -> Runner:

@@ -53,8 +53,10 @@ class BaseWeights:
         """It may differ by rounding to 16 bits, and by the kernels' rounding to a grid that spans each row."""
         blocks = self._vocabulary(name) if copy.ndim == 2 else iter([(slice(None), self.head_bias())])
         for where, rows in blocks:
-            step = rows.abs().amax(-1, keepdim=True) / (127 if self._config.quantize else 1024)
-            if not ((copy[where].to(rows) - rows).abs() <= rows.abs() / 128 + step + 1e-6).all():
+            step = rows.abs().amax(-1) / (127 if self._config.quantize else 1024)
+            # By each row's norm, as int8 rounds a rotated row, which moves the error between its values.
+            allowed = rows.norm(dim=-1) / 128 + (step + 1e-6) * rows.shape[-1] ** 0.5
+            if not ((copy[where].to(rows) - rows).norm(dim=-1) <= allowed).all():
                 raise InvalidRequest(
                     f"its copy of {name} differs from this model's: it is for another base model, "
                     "or trained that layer without listing it in modules_to_save"
