@@ -15,6 +15,7 @@ Kind = Literal["json", "regex", "choice", "lark"]
 _VLLM_KINDS: dict[str, Kind] = {"json": "json", "regex": "regex", "choice": "choice", "grammar": "lark"}
 _TEXT_KINDS: dict[str, Kind] = {"regex": "regex", "choice": "choice", "lark": "lark", "grammar": "lark"}
 _MAX_PROCESSORS = 16
+_MAX_PROCESSOR_CHARACTERS = 2**16  # the engine copies the arguments for each sequence
 _JSON_TYPES = ("json", "json_object", "json_schema")
 _ANNOTATIONS = ("type", "name", "description", "strict")
 
@@ -60,6 +61,9 @@ class ConstraintFields(BaseModel):
         entries = self.logits_processors or []
         if len(entries) > _MAX_PROCESSORS:
             raise InvalidRequest(f"must hold at most {_MAX_PROCESSORS}, got {len(entries)}", field="logits_processors")
+        if (size := len(json.dumps(entries))) > _MAX_PROCESSOR_CHARACTERS:
+            message = f"must be at most {_MAX_PROCESSOR_CHARACTERS} characters as JSON, got {size}"
+            raise InvalidRequest(message, field="logits_processors")
         return [_processor(entry, f"logits_processors[{index}]") for index, entry in enumerate(entries)]
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import contextlib
-import copy
 import hashlib
 import importlib
 import importlib.util
@@ -144,7 +143,8 @@ class Processors:
     def _build(self, spec: ProcessorSpec) -> LogitsProcessor:
         factory = self._factories[spec.name]
         signature = inspect.signature(factory)
-        arguments = copy.deepcopy(dict(spec.arguments))  # the choices of one request share their spec
+        # The choices of one request share their spec. `deepcopy` is too slow for the engine's thread.
+        arguments = pickle.loads(pickle.dumps(dict(spec.arguments)))
         arguments |= {key: value for key, value in self._supplied.items() if key in signature.parameters}
         signature.bind(**arguments)
         processor = factory(**arguments)

@@ -63,6 +63,7 @@ class AdapterStore:
         self._contents: OrderedDict[Place, Contents] = OrderedDict()
         self._downloads: OrderedDict[tuple[str, str | None], Place] = OrderedDict()
         self._read, self._download = _Once[Contents]("read-adapter"), _Once[Place | None]("download-adapter")
+        self._list = _Once[dict[str, list[str]]]("list-adapters")
         self._largest_file = self._value_bytes = 0  # until the model has loaded
 
     async def start(self, info: ModelInfo) -> None:
@@ -94,9 +95,10 @@ class AdapterStore:
     async def cards(self) -> list[AdapterCard]:
         if not self._config.serves_adapters:
             return []
-        listing = await asyncio.to_thread(self._sources.listing)
+        # Every 404 lists the names, so a burst of them shares one walk, away from the threads that requests need.
+        listing = dict(await self._list(None, self._sources.listing))
         for repository, revision in self._downloads:
-            listing.setdefault(repository, []).append(revision or ONLY_VERSION)
+            listing[repository] = [*listing.get(repository, ()), revision or ONLY_VERSION]
         resident = self._residency.loaded_names()
         return [AdapterCard(name, versions, name in resident) for name, versions in listing.items()]
 

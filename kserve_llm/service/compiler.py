@@ -130,15 +130,16 @@ def _naming(field: str) -> Iterator[None]:
         raise InvalidRequest(f"is malformed: {excerpt(str(error), 200)}", field=field) from None
 
 
-def _answer(compiler: Compiler | None, channel: socket.socket, seconds: float) -> None:
+def _answer(compiler: Compiler | None, channel: socket.socket) -> None:
     """In the fork. It sends one byte as it starts, then the grammar or the error, or it dies."""
-    signal.setitimer(signal.ITIMER_REAL, seconds + 1)  # the server gives up first, so that it can say why
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a crash's message may quote the request
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(ValueError):  # there is a lower limit already
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     channel.sendall(b".")
-    order = pickle.load(channel.makefile("rb"))
+    seconds, order = pickle.load(channel.makefile("rb"))
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
     threading.stack_size(STACK_BYTES // 8)  # what passes here has room to spare in the engine
     result: str | InvalidRequest
     try:
@@ -147,6 +148,7 @@ def _answer(compiler: Compiler | None, channel: socket.socket, seconds: float) -
         result = ThreadPoolExecutor(1).submit(compiler.compile, *order).result()
     except InvalidRequest as error:
         result = error
+    signal.setitimer(signal.ITIMER_REAL, 0)  # half an answer would be worse than none
     channel.sendall(pickle.dumps(result))
 
 
@@ -154,7 +156,7 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):  # the server drains first; forks need no reaping
         signal.signal(number, signal.SIG_IGN)
     control = socket.socket(fileno=int(sys.argv[1]))
-    seconds, *model = pickle.load(sys.stdin.buffer)
+    model = pickle.load(sys.stdin.buffer)
     try:
         compiler = Compiler(*model)
     except ValueError:
@@ -165,7 +167,7 @@ def main() -> None:
                 try:
                     control.close()
                     channel.setblocking(True)
-                    _answer(compiler, channel, seconds)
+                    _answer(compiler, channel)
                 finally:
                     os._exit(0)
 

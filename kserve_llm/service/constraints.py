@@ -8,7 +8,9 @@ import pickle
 import socket
 import subprocess
 import sys
+import time
 from collections import OrderedDict
+from dataclasses import dataclass
 from typing import Any
 
 from kserve_llm.config import Config
@@ -20,8 +22,16 @@ from kserve_llm.types import GrammarSpec, ModelInfo
 
 _CACHED_GRAMMARS = 1024
 _CACHED_CHARACTERS = 32 * 2**20
-_RUNNING = 8  # compiles at once
+# A compile gets a short try first, and only then a long one, so that slow constraints wait only for each other.
+_SHORT_TRY = 0.5  # seconds
+_SHORT_TRIES, _LONG_TRIES = 4, 2  # at once
 _PENDING = 256  # distinct constraints that are compiling, or waiting to
+
+
+@dataclass(slots=True)
+class _Pending:
+    task: asyncio.Task[GrammarSpec | InvalidRequest]
+    waiters: int = 0
 
 
 class Constraints:
@@ -30,8 +40,8 @@ class Constraints:
     def __init__(self, config: Config, info: ModelInfo, tokenizer: Any) -> None:
         self._config, self._info, self._tokenizer = config, info, tokenizer
         self._cache: OrderedDict[bytes, GrammarSpec] = OrderedDict()
-        self._pending: dict[bytes, asyncio.Task[GrammarSpec | InvalidRequest]] = {}
-        self._running = asyncio.Semaphore(_RUNNING)
+        self._pending: dict[bytes, _Pending] = {}
+        self._short_tries, self._long_tries = asyncio.Semaphore(_SHORT_TRIES), asyncio.Semaphore(_LONG_TRIES)
         self._starting = asyncio.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._control: socket.socket | None = None
@@ -48,8 +58,13 @@ class Constraints:
         if key not in self._pending:
             if len(self._pending) >= _PENDING:
                 raise Overloaded(f"{_PENDING} constraints are waiting to compile")
-            self._pending[key] = asyncio.create_task(self._compile(key, constraint, plan, reasoning))
-        result = await asyncio.shield(self._pending[key])  # other requests may wait for it too
+            self._pending[key] = _Pending(asyncio.create_task(self._compile(key, constraint, plan, reasoning)))
+        pending = self._pending[key]
+        pending.waiters += 1
+        try:
+            result = await asyncio.shield(pending.task)  # other requests may wait for it too
+        finally:
+            pending.waiters -= 1
         if isinstance(result, InvalidRequest):
             raise InvalidRequest(result.message, field=result.field)
         return result
@@ -80,11 +95,14 @@ class Constraints:
         self, key: bytes, constraint: Constraint | None, plan: ToolPlan | None, reasoning: Reasoning
     ) -> GrammarSpec | InvalidRequest:
         field = constraint.field if constraint else "tools"
+        order, seconds = (constraint, plan, reasoning), self._config.constraint_timeout
         try:
-            async with self._running:
-                answer = await self._ask(pickle.dumps((constraint, plan, reasoning)))
+            try:
+                answer = await self._try(key, order, self._short_tries, min(seconds, _SHORT_TRY))
+            except TimeoutError:
+                answer = await self._try(key, order, self._long_tries, seconds)
         except TimeoutError:
-            return InvalidRequest(f"takes more than {self._config.constraint_timeout:g} s to compile", field=field)
+            return InvalidRequest(f"takes more than {seconds:g} s to compile", field=field)
         finally:
             del self._pending[key]
         if not answer:
@@ -97,8 +115,13 @@ class Constraints:
             characters -= len(self._cache.popitem(last=False)[1].source)
         return spec
 
-    async def _ask(self, order: bytes) -> bytes:
-        """The fork's answer, which is empty if it died."""
+    async def _try(self, key: bytes, order: object, lane: asyncio.Semaphore, seconds: float) -> bytes:
+        async with lane:
+            # Nothing is compiled for clients that have all left.
+            return await self._ask(order, seconds) if self._pending[key].waiters else b""
+
+    async def _ask(self, order: object, seconds: float) -> bytes:
+        """The fork's answer, which is empty if it crashed. It ends itself after `seconds`."""
         loop = asyncio.get_running_loop()
         ours, theirs = socket.socketpair()
         with ours, theirs:
@@ -111,14 +134,15 @@ class Constraints:
                 began = b""
             if not began:
                 raise Unavailable("the compiler of constraints has stopped; try again")
-            pieces = []
-            async with asyncio.timeout(self._config.constraint_timeout):
-                try:
-                    await loop.sock_sendall(ours, order)
-                    while piece := await loop.sock_recv(ours, 2**20):
-                        pieces.append(piece)
-                except ConnectionError:
-                    return b""
+            pieces, deadline = [], time.monotonic() + seconds
+            try:
+                await loop.sock_sendall(ours, pickle.dumps((seconds, order)))
+                while piece := await loop.sock_recv(ours, 2**20):
+                    pieces.append(piece)
+            except ConnectionError:
+                return b""
+            if not pieces and time.monotonic() >= deadline:
+                raise TimeoutError
             return b"".join(pieces)
 
     async def _started(self) -> socket.socket:
@@ -142,6 +166,5 @@ class Constraints:
         assert process.stdin
         layout = self._tokenizer.backend_tokenizer.to_str() if self._tokenizer.is_fast else ""
         with process.stdin:
-            setup = self._config.constraint_timeout, layout, self._info.vocab_size, self._info.eos_token_ids
-            pickle.dump(setup, process.stdin)
+            pickle.dump((layout, self._info.vocab_size, self._info.eos_token_ids), process.stdin)
         return process, ours

@@ -18,7 +18,8 @@ class Detokenizer:
         self._decoder = _Decoder("replace")
         # SentencePiece writes a space before a text's first word, which is no part of the text.
         self._at_start = vocabulary.adds_space and not verbatim and all(token in vocabulary.special for token in before)
-        for token in before[-3:]:  # a prompt of token ids may end inside a character
+        # A prompt of token ids may end inside a character, which a grammar's text does not go on with.
+        for token in () if verbatim else before[-3:]:
             self._decoder.decode(vocabulary.raw(token))
 
     def token(self, token_id: int, logprob: float | None, top: Sequence[tuple[int, float]] = ()) -> Token:

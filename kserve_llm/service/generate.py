@@ -7,9 +7,9 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from enum import StrEnum
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from kserve_llm.config import Config
 from kserve_llm.engine.process import EngineProcess
@@ -24,11 +24,25 @@ from kserve_llm.service.generation import Generation
 from kserve_llm.service.metrics import Metrics
 from kserve_llm.service.prompt import Encoded, Prompts, load_tokenizer
 from kserve_llm.service.request import Chat, Parameters, Prompt, Request
-from kserve_llm.types import AdapterLoaded, Cancel, Command, DropAdapter, Event, Job, ModelInfo, Submit
+from kserve_llm.types import AdapterLoaded, Cancel, Command, DropAdapter, Event, GrammarSpec, Job, ModelInfo, Submit
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 _LARGE_PROMPT = 32 * 1024  # characters
+
+
+def _are_large(prompts: Sequence[Prompt]) -> bool:
+    """A template may write any part of a chat: tools, calls, thoughts, variables. Counting stops at the limit."""
+    size = sum(len(prompt) for prompt in prompts if not isinstance(prompt, Chat))
+    waiting: list[Any] = [prompt for prompt in prompts if isinstance(prompt, Chat)]
+    while waiting and size <= _LARGE_PROMPT:
+        value = waiting.pop()
+        value = vars(value) if is_dataclass(value) else value
+        if isinstance(value, str):
+            size += len(value)
+        elif isinstance(value, dict | list | tuple) and (size := size + 8 * len(value)) <= _LARGE_PROMPT:
+            waiting += [*value, *value.values()] if isinstance(value, dict) else value
+    return size > _LARGE_PROMPT
 
 
 class State(StrEnum):
@@ -117,11 +131,7 @@ class Service:
     async def _off_loop(self, prompts: Sequence[Prompt], work: Callable[[], T]) -> T:
         if not (self._preparing and self.state is State.DRAINING):
             self.require_ready()
-        size = sum(
-            sum(len(message.content) + 32 for message in prompt.messages) if isinstance(prompt, Chat) else len(prompt)
-            for prompt in prompts
-        )
-        return await asyncio.get_running_loop().run_in_executor(self._lanes[size > _LARGE_PROMPT], work)
+        return await asyncio.get_running_loop().run_in_executor(self._lanes[_are_large(prompts)], work)
 
     async def generate(self, request: Request) -> Generation:
         """Queue every choice or none. The caller must `close` the result if it stops reading."""
@@ -149,7 +159,13 @@ class Service:
         parameters = validate.merged(request.parameters, *layers, Parameters(seed=secrets.randbits(53)))
         prompts = await self._off_loop(request.prompts, lambda: self._encode(request, parameters))
         samplings = [validate.sampling_for(parameters, request.parameters, len(p.ids), self.info) for p in prompts]
-        grammars = [await self._constraints.grammar(request.constraint, p.plan, p.reasoning) for p in prompts]
+        grammars: list[GrammarSpec | None] = []
+        for index, prompt in enumerate(prompts):
+            # Even finding a cached grammar reads its whole schema, so a batch of texts asks once.
+            if index and prompt.chat is prompts[index - 1].chat:
+                grammars.append(grammars[-1])
+            else:
+                grammars.append(await self._constraints.grammar(request.constraint, prompt.plan, prompt.reasoning))
         lease = await self.adapters.acquire(request.adapters) if request.adapters else None
         choices: list[Choice] = []
         for prompt, sampling, grammar in zip(prompts, samplings, grammars, strict=True):
@@ -192,9 +208,7 @@ class Service:
     def _encode(self, request: Request, parameters: Parameters) -> list[Encoded]:
         for spec in request.processors:
             self._processors.check(spec)
-        keep = parameters.truncate
-        if keep == -1:
-            keep = max(1, validate.room(self.info) - (1 if parameters.max_tokens is None else parameters.max_tokens))
+        keep = validate.kept_tokens(parameters, request.parameters, self.info)
         prompts = []
         for prompt in request.prompts:
             encoded = self.prompts.encode(prompt, request.add_special_tokens, keep)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -175,8 +176,11 @@ def reply_of(chunks: list[Chunk]) -> Reply:
     last = chunks[-1]
     assert last.finish is not None
     deltas = [delta for chunk in chunks for delta in chunk.tool_deltas]
+    arguments = defaultdict[int, list[str]](list)
+    for delta in deltas:
+        arguments[delta.index].append(delta.arguments)
     calls = [
-        ToolCall(first.id, first.name, "".join(delta.arguments for delta in deltas if delta.index == first.index))
+        ToolCall(first.id, first.name, "".join(arguments[first.index]))
         for first in deltas
         if first.id is not None and first.name is not None
     ]

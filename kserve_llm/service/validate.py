@@ -125,6 +125,14 @@ def room(info: ModelInfo) -> int:
     return min(info.max_model_len, info.num_blocks * BLOCK_SIZE)
 
 
+def kept_tokens(parameters: Parameters, asked: Parameters, info: ModelInfo) -> int | None:
+    """How many of the prompt's tokens `truncate` keeps. With -1, a default `max_tokens` gets at most half the room."""
+    if parameters.truncate != -1:
+        return parameters.truncate
+    reply = max(1, asked.min_tokens or 0, min(parameters.max_tokens or 0, room(info) // 2))
+    return max(1, room(info) - (reply if asked.max_tokens is None else asked.max_tokens))
+
+
 def sampling_for(parameters: Parameters, asked: Parameters, prompt_tokens: int, info: ModelInfo) -> Sampling:
     """A `max_tokens` that the request `asked` for must fit; a default one gives way to the prompt and `min_tokens`."""
     least = parameters.min_tokens or 0

@@ -1,7 +1,6 @@
 """Constraints that would hang or abort a process, against the real one."""
 
 import asyncio
-import contextlib
 import os
 import socket
 from types import SimpleNamespace
@@ -101,15 +100,34 @@ async def test_the_backlog_is_bounded(constraints, monkeypatch):
     assert [type(result) is Overloaded for result in await asyncio.gather(*asked, return_exceptions=True)] == [0, 0, 1]
 
 
-async def test_a_slow_compile_holds_up_no_other(constraints):
-    slow = asyncio.create_task(ask(constraints, SLOW))
-    assert await ask(constraints, Constraint("regex", "quick"))
-    assert not slow.done()
-    for fork in psutil.Process(constraints._process.pid).children():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            fork.kill()
-    with pytest.raises(InvalidRequest, match="`slow`"):
-        await slow
+async def test_slow_compiles_hold_up_no_other_and_are_dropped_when_their_clients_leave(constraints, monkeypatch):
+    tries, release, real = [], asyncio.Event(), constraints._ask
+
+    async def stalling(order, seconds):
+        if not order[0].value.startswith("slow"):
+            return await real(order, 100)
+        tries.append(seconds)
+        if seconds > module._SHORT_TRY:
+            await release.wait()
+        raise TimeoutError
+
+    monkeypatch.setattr(constraints, "_ask", stalling)
+    slow = [asyncio.create_task(ask(constraints, Constraint("regex", f"slow {number}"))) for number in range(20)]
+    await asyncio.sleep(0)
+    assert await asyncio.wait_for(ask(constraints, Constraint("regex", "quick")), 100)
+    assert not any(task.done() for task in slow)
+    compiles = [pending.task for pending in constraints._pending.values()]
+    for task in slow:
+        task.cancel()
+    await asyncio.wait(slow)
+    release.set()
+    await asyncio.wait(compiles)
+    assert (tries.count(100), constraints._pending) == (module._LONG_TRIES, {})
+
+
+async def test_what_misses_the_short_try_gets_the_long_one(constraints, kit, monkeypatch):
+    monkeypatch.setattr(module, "_SHORT_TRY", 1e-5)
+    assert kit.accepts(await ask(constraints, Constraint("regex", "second try")), "second try")
 
 
 async def test_a_slow_compile_is_refused_and_ends(kit):

@@ -67,6 +67,7 @@ def test_the_format_of_responses():
         ({"response_format": {"type": "text", "schema": SCHEMA}}, "does not support 'schema'"),
         ({"grammar": {"type": "regex"}}, "`grammar.value` is required"),
         ({"logits_processors": ["a"] * 17}, "`logits_processors` must hold at most 16, got 17"),
+        ({"logits_processors": [{"name": "a", "arguments": {"ids": [1] * 30000}}]}, "at most 65536 characters"),
         ({"logits_processors": [{"qualname": "os.system"}]}, "does not support 'qualname'"),
         ({"logits_processors": ["a", {"name": "a", "arguments": [1]}]}, "`logits_processors[1].arguments`"),
     ],

@@ -39,6 +39,12 @@ def test_a_token_inside_a_character_has_its_own_bytes_and_no_text(pair):
     assert b"".join(token.raw for token in tokens) == "🦊".encode()
 
 
+def test_a_constrained_reply_owes_nothing_to_a_prompt_that_ends_inside_a_character(pair):
+    tokenizer, vocabulary = pair
+    ids = tokenizer.encode("a🦊{", add_special_tokens=False)
+    assert Detokenizer(vocabulary, ids[:-2], verbatim=True).token(ids[-1], 0.0).text == "{"
+
+
 def test_every_token_reads_as_the_tokenizer_reads_it(pair):
     tokenizer, vocabulary = pair
     first = tokenizer.encode("a", add_special_tokens=False)

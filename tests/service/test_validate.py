@@ -7,7 +7,8 @@ import pytest
 from kserve_llm.config import Config, parse_size
 from kserve_llm.errors import InvalidRequest, StartupError
 from kserve_llm.service import validate
-from kserve_llm.service.request import Parameters
+from kserve_llm.service.generate import _are_large
+from kserve_llm.service.request import Chat, Message, Parameters, Tool, ToolCall
 
 INFO = SimpleNamespace(max_model_len=100, num_blocks=50)
 
@@ -44,6 +45,30 @@ def test_a_default_token_limit_gives_way(asked, default, prompt_tokens, expected
 def test_what_cannot_fit_is_refused_with_the_limit(asked, prompt_tokens, blocks, message):
     with pytest.raises(InvalidRequest, match=message):
         sampling(asked, prompt_tokens=prompt_tokens, info=SimpleNamespace(max_model_len=100, num_blocks=blocks))
+
+
+@pytest.mark.parametrize(
+    ("asked", "default", "expected"),
+    [({}, None, 99), ({}, 20, 80), ({}, 4096, 50), ({"max_tokens": 70}, 20, 30), ({"min_tokens": 30}, 20, 70)],
+)
+def test_truncating_to_what_fits_leaves_room_for_both_prompt_and_reply(asked, default, expected):
+    asked = Parameters(truncate=-1, **asked)
+    assert validate.kept_tokens(validate.merged(asked, Parameters(max_tokens=default)), asked, INFO) == expected
+
+
+@pytest.mark.parametrize("text", ["a" * 100, "a" * 40000], ids=len)
+def test_every_part_of_a_chat_counts_towards_the_lane_of_large_prompts(text):
+    prompts = [
+        text,
+        [1] * len(text),
+        Chat(messages=[Message("user", text)]),
+        Chat(messages=[Message("assistant", reasoning=text)]),
+        Chat(messages=[Message("assistant", tool_calls=[ToolCall("a", "b", text)])]),
+        Chat(messages=[], tools=[Tool("a", text)]),
+        Chat(messages=[], tools=[Tool("a", parameters={"properties": {text: {}}})]),
+        Chat(messages=[], template_kwargs={"documents": [*text]}),
+    ]
+    assert [_are_large([prompt]) for prompt in prompts] == [len(text) > 100] * len(prompts)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
