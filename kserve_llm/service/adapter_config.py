@@ -56,13 +56,15 @@ def read_options(raw: bytes, config: Config) -> dict[str, Any]:
             (defaults[name],) if defaults.get(name) else (False, "", [], {})
         )
         if name not in _INERT and name not in _Options.model_fields and value not in usual:
-            raise InvalidRequest(f"the option {excerpt(name)} is {excerpt(value)}, which is not supported")
+            hint = "" if name in defaults else ": peft does not know it, so remove it if it is only a note"
+            raise InvalidRequest(f"the option {excerpt(name)} is {excerpt(value)}, which is not supported{hint}")
     try:
         lora = LoraConfig(**{name: value for name, value in given.items() if name in _Options.model_fields})
         options = _Options.model_validate(lora).model_dump()
     except ValidationError as failure:
         error = failure.errors()[0]
-        raise InvalidRequest(f"{CONFIG} has an invalid {error['loc'][0]}: {excerpt(error['input'])}") from None
+        given_value, rule = excerpt(error["input"]), error["msg"].replace("Input should", "it must")
+        raise InvalidRequest(f"{CONFIG} has an invalid {error['loc'][0]}: {given_value}; {rule}") from None
     except (ValueError, TypeError) as error:
         raise InvalidRequest(f"peft refuses {CONFIG}: {one_line(error)}") from None
     return {name: sorted(value) if isinstance(value, set) else value for name, value in options.items()}
@@ -74,7 +76,7 @@ def _parse(raw: bytes) -> Mapping[str, Any]:
     except UnicodeError:
         raise InvalidRequest(f"{CONFIG} is not UTF-8 or UTF-16 text: save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"{CONFIG} is damaged or half-copied: {one_line(error, 120)}") from None
+        raise InvalidRequest(f"{CONFIG} is not plain JSON, or is half-copied: {one_line(error, 120)}") from None
     if not isinstance(content, dict):
         raise InvalidRequest(f"{CONFIG} must hold a JSON object")
     return {name: value for name, value in content.items() if value is not None}

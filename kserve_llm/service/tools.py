@@ -109,7 +109,9 @@ def template_inputs(
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]] | None]:
     """The `messages` and `tools` of `apply_chat_template`."""
     own = _own_format(template)
-    history = chat.messages if own and "tool_calls" in template else _as_text(chat.messages, keep_results=bool(own))
+    history = chat.messages
+    if not (own and "tool_calls" in template):
+        history = _as_text(history, keep_results=bool(own), tagged=bool(own or plan))
     if own is LLAMA:  # its template takes one call a message
         history = [one for message in history for one in _one_call_each(message)]
     # Mistral's templates take only ids of nine characters.
@@ -133,15 +135,19 @@ def _own_format(template: str) -> CallFormat | None:
     return LLAMA if "ipython" in template and '"parameters"' in template else None
 
 
-def _as_text(messages: Sequence[Message], keep_results: bool) -> list[Message]:
-    """Write calls and results into the content. Results join in one user turn, since turns may have to alternate."""
+def _as_text(messages: Sequence[Message], keep_results: bool, tagged: bool) -> list[Message]:
+    """Write calls and results into the content. Results join in one user turn, since turns may have to alternate.
+
+    A model copies what it sees, so tags are for one that may call again, and plain words for one that must answer.
+    """
+    result = "<tool_response>\n{}\n</tool_response>" if tagged else "The function returned: {}"
     turns: list[tuple[Message, list[str]]] = []
     after_result = False
     for message in messages:
-        parts = [message.content, *map(_call_text, message.tool_calls)]
+        parts = [message.content, *(_call_text(call, tagged) for call in message.tool_calls)]
         is_result = message.role == "tool" and not keep_results
         if is_result:
-            message, parts = Message("user"), [f"<tool_response>\n{message.content}\n</tool_response>"]
+            message, parts = Message("user"), [result.format(message.content)]
         if after_result and message.role == "user":
             turns[-1][1].extend(parts)
         else:
@@ -150,9 +156,11 @@ def _as_text(messages: Sequence[Message], keep_results: bool) -> list[Message]:
     return [replace(message, content="\n".join(filter(None, parts)), tool_calls=()) for message, parts in turns]
 
 
-def _call_text(call: ToolCall) -> str:
-    name = json.dumps(call.name, ensure_ascii=False)
-    return f'<tool_call>\n{{"name": {name}, "arguments": {call.arguments.strip() or "{}"}}}\n</tool_call>'
+def _call_text(call: ToolCall, tagged: bool) -> str:
+    name, arguments = json.dumps(call.name, ensure_ascii=False), call.arguments.strip() or "{}"
+    if not tagged:
+        return f"Calling {call.name} with {arguments}"
+    return f'<tool_call>\n{{"name": {name}, "arguments": {arguments}}}\n</tool_call>'
 
 
 def _one_call_each(message: Message) -> list[Message]:

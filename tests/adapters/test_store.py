@@ -82,6 +82,14 @@ async def test_names_and_versions(open_store, copy, root):
     assert await store.cards() == [("a", ["1"], False), ("b", ["9", "10"], True), ("café au lait", ["1"], False)]
 
 
+async def test_a_burst_of_listings_walks_the_folder_once(open_store, copy, monkeypatch):
+    store, walks, _ = await open_store(), [], copy()
+    listing = store._sources.listing
+    monkeypatch.setattr(store._sources, "listing", lambda: walks.append(1) or listing())
+    assert await asyncio.gather(*(store.cards() for _ in range(20))) == [[("a", ["1"], False)]] * 20
+    assert walks == [1]
+
+
 async def test_no_name_reaches_outside_the_folder(open_store, copy, adapter, root):
     store, outside = await open_store(), shutil.copytree(adapter, root.parent / "outside")
     shutil.copytree(adapter, root.parent, dirs_exist_ok=True)
@@ -182,7 +190,9 @@ FAULTS = {
     "'trainable_token_indices'": option(trainable_token_indices=[0]),
     "'target_parameters'": option(target_parameters=["mlp.experts.down_proj"]),
     "'of_a_newer_peft' is 3": option(of_a_newer_peft=3),
+    "'remarks' is 'checked'.* remove it": option(remarks="checked"),
     "invalid r: 0": option(r=0),
+    "invalid r: 4.0; it must be a valid integer": option(r=4.0),
     "invalid lora_alpha: '8'": option(lora_alpha="8"),
     "invalid lora_alpha: nan": option(lora_alpha=float("nan")),
     "invalid target_modules": option(target_modules=None),
@@ -207,7 +217,8 @@ FAULTS = {
     "header cannot be read": content(WEIGHTS, lambda old: bytes(len(old))),
     "not a safetensors file": content(WEIGHTS, lambda old: b"<!doctype html><html>"),
     "Git LFS pointer": content(WEIGHTS, lambda old: b"version https://git-lfs.github.com/spec/v1\n"),
-    f"{CONFIG} is damaged or half-copied": content(CONFIG, lambda old: old[:50]),
+    f"{CONFIG} is not plain JSON, or is half-copied": content(CONFIG, lambda old: old[:50]),
+    "not plain JSON.* line 1 column 1": content(CONFIG, lambda old: b"// mine\n" + old),
     "save it as UTF-8": content(CONFIG, lambda old: old.replace(b"CAUSAL_LM", "café".encode("latin-1"))),
     "must hold a JSON object": content(CONFIG, lambda old: b"[]"),
     "at most 1048576 bytes": content(CONFIG, lambda old: old + b" " * 2**20),

@@ -68,6 +68,7 @@ def test_the_examples(smol_server):
     call, answer = example("tool_call.py", smol_server).split("\n", 1)
     assert call == 'get_weather({"city": "Paris"})'
     assert "21" in answer
+    assert "<tool" not in answer
 
 
 @pytest.mark.parametrize("stride", [25, pytest.param(3, marks=pytest.mark.slow)])

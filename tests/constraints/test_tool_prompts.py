@@ -62,7 +62,7 @@ def test_calls_and_results_reach_the_prompt_on_every_template(source, options):
     for text in ("Is it cold?", '{"city": "Oslo"}', '{"city": "Köln"}', "snow", "rain", "Thanks"):
         assert prompt.count(text) == 1
     assert prompt.count("Tells the weather") == (not options)
-    assert ("You can call" in prompt) == (not options and source not in OWN.values())
+    assert ("You can call" in prompt) == ("<tool_response>" in prompt) == (not options and source not in OWN.values())
 
 
 @pytest.mark.parametrize("name", OWN)

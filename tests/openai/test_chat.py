@@ -92,8 +92,8 @@ def test_parts_null_content_and_earlier_calls_all_render(server):
         {"role": "tool", "tool_call_id": "c", "content": "rain"},
     ]
     assert rendered(server, messages=messages) == (
-        f"<s><|system|>one\ntwo<|end|><|assistant|>hm{call_text('Oslo')}<|end|>"
-        "<|user|><tool_response>\nrain\n</tool_response><|end|><|assistant|>"
+        '<s><|system|>one\ntwo<|end|><|assistant|>hmCalling weather with {"city": "Oslo"}<|end|>'
+        "<|user|>The function returned: rain<|end|><|assistant|>"
     )
 
 
