@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import threading
 import time
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 STACK_BYTES = 32 * 2**20  # llguidance recurses over a grammar, and an overflow ends the process
+MAX_FORCED_BYTES = 4096  # each mask tokenizes all the text that is forced from there on, while the step waits
 _CACHED_GRAMMARS = 128
 _CACHED_CHARACTERS = 8 * 2**20
 _COMPILE_THREADS = 16
@@ -47,7 +49,7 @@ class Guide:
         self._tokens: list[int] = []
         self._eos = compiled.vocabulary.eos_tokens
         self._words = -(-compiled.vocabulary.vocab_size // 32)  # a tokenizer may have more ids than its model
-        self._model_words = -(-vocab_size // 32)
+        self._vocab_size, self._model_words = vocab_size, -(-vocab_size // 32)
 
     def accept(self, token: int) -> None:
         self._checked(lambda: self._matcher.consume_token(token))
@@ -58,7 +60,14 @@ class Guide:
         return self._checked(lambda: self._masks(draft))
 
     def forced(self) -> list[int]:
-        return self._checked(lambda: self._matcher.compute_ff_tokens())
+        """A draft runs before its mask is known, so it must hold only tokens that the model has."""
+        self._checked(self._limit_forcing)
+        tokens = self._checked(lambda: self._matcher.compute_ff_tokens())
+        return list(itertools.takewhile(lambda token: token < self._vocab_size, tokens))
+
+    def _limit_forcing(self) -> None:
+        if len(self._matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+            raise GenerationFailed(f"the constraint failed: it forces more than {MAX_FORCED_BYTES} bytes in a row")
 
     def _masks(self, draft: list[int]) -> NDArray[np.int32]:
         masks = np.empty((len(draft) + 1, self._words), np.uint32)
@@ -75,6 +84,7 @@ class Guide:
         return masks[: taken + 1, : self._model_words].view(np.int32)
 
     def _fill(self, mask: NDArray[np.uint32]) -> None:
+        self._limit_forcing()
         self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
         # A grammar can name an EOS token in its middle, and an EOS token can be ordinary text.
         if any(_allows(mask, token) for token in self._eos) and not self._matcher.is_accepting():

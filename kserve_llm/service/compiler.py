@@ -24,7 +24,7 @@ from outlines.types import Choice, JsonSchema
 from outlines.types.dsl import to_regex
 
 from kserve_llm.errors import InvalidRequest, excerpt
-from kserve_llm.sampling.grammar import STACK_BYTES, load_vocabulary, new_matcher
+from kserve_llm.sampling.grammar import MAX_FORCED_BYTES, STACK_BYTES, load_vocabulary, new_matcher
 from kserve_llm.service.lark import GrammarWriter, Part
 from kserve_llm.service.reply import Reasoning
 from kserve_llm.service.request import Constraint, Tool
@@ -65,6 +65,8 @@ class Compiler:
     def _check(self, source: str, part: Part | None) -> None:
         matcher = new_matcher(self.vocabulary, source)
         warnings = matcher.get_grammar_warnings()  # each is something that would be ignored
+        if len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+            raise Unfit(f"forces more than {MAX_FORCED_BYTES} bytes in a row")
         matcher.compute_bitmask()
         if not matcher.is_error() and not warnings:
             return

@@ -100,6 +100,22 @@ def test_masks_are_as_wide_as_the_logits(kit, tmp_path, extra):
     assert max(allowed(masks[0])) < len(kit.tokenizer)
 
 
+def test_a_token_that_the_model_lacks_is_never_drafted(kit, tmp_path):
+    size = len(kit.tokenizer)
+    guide = Kit(tmp_path, "special", vocab_size=size).guide("lark", f'start: "c" <[{size + 2}]> "d"')
+    assert [token < size for token in guide.forced()] == [True]
+
+
+@pytest.mark.parametrize("speculating", [False, True])
+def test_a_long_forced_text_is_refused_since_each_of_its_masks_is_slow(kit, speculating):
+    with pytest.raises(InvalidRequest, match="forces more than 4096"):
+        kit.spec("regex", "c{5000}")
+    guide = kit.guide("regex", "[ab]c{5000}")
+    guide.accept(kit.id("a"))
+    with pytest.raises(GenerationFailed, match="forces more than 4096"):
+        guide.forced() if speculating else guide.masks([])
+
+
 def test_forced_tokens(kit):
     guide = kit.guide("regex", r"hello world is \d")
     assert kit.text(guide.forced()).startswith("hello world")
