@@ -1,5 +1,7 @@
 """From a prompt to token ids. Nothing here changes the tokenizer, so any number of threads may share it."""
 
+import contextlib
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -60,13 +62,23 @@ def load_tokenizer(folder: str, config: Config) -> Any:
     return tokenizer
 
 
+def _own_template(setting: str) -> str:
+    """Any text is valid Jinja, so the wrong file would become every chat's prompt."""
+    template = text_or_file(setting, "--chat_template")
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        template = json.loads(template)["chat_template"]  # chat_template.json, or tokenizer_config.json
+    if not isinstance(template, str) or "messages" not in template:
+        raise StartupError("--chat_template must be one Jinja template, which reads `messages`")
+    return template
+
+
 class Prompts:
     def __init__(self, tokenizer: Any, config: Config, info: ModelInfo) -> None:
         self.tokenizer, self._config, self._info = tokenizer, config, info
         self.vocabulary = Vocabulary(tokenizer, info.eos_token_ids)
         self._templates = tokenizer.chat_template
         if config.chat_template is not None:
-            self._templates = text_or_file(config.chat_template, "--chat_template")
+            self._templates = _own_template(config.chat_template)
             try:
                 self._apply(self._templates, [{"role": "user", "content": "a"}], None, {})
             except jinja2.TemplateSyntaxError as error:
@@ -121,8 +133,10 @@ class Prompts:
     def _tokenize(self, text: str, add_special_tokens: bool | None, keep: int | None) -> list[int]:
         if keep is None:
             self._check_size(text)
-        else:  # with a margin, so that the cut cannot change the tokens that are kept
-            text = text[-(min(keep, self._info.max_model_len) + 64) * self.vocabulary.longest :]
+        elif len(text) > (tail := (min(keep, self._info.max_model_len) + 64) * self.vocabulary.longest):
+            bos = self.tokenizer.bos_token or ""
+            # The tail has a margin, so that the cut cannot change the tokens that are kept.
+            text = (bos if text.startswith(bos) else "") + text[-tail:]
         special = self._adds_special(text, add_special_tokens)
         return list(self.tokenizer.encode(text, add_special_tokens=special, verbose=False))
 
