@@ -11,6 +11,7 @@ import kserve
 
 from kserve_llm.api.v2 import tensors
 from kserve_llm.api.v2.dialect import Translation
+from kserve_llm.api.v2.proto import plain_parameters
 from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.sampling.processors import entry_for
@@ -67,11 +68,12 @@ class LLMModel(kserve.Model):  # type: ignore[misc]
             raise InvalidRequest(f"a language model takes no V1 request; POST to /v2/models/{self.name}/generate")
         inputs = [(each.name, each.as_numpy().ravel().tolist()) for each in payload.inputs]
         wanted = [each.name for each in payload.request_outputs or ()]
-        translation = Translation.of_tensors(inputs, payload.parameters or {}, wanted, self._service.config)
+        parameters = plain_parameters(payload.parameters or {})  # from gRPC, KServe leaves them as messages
+        translation = Translation.of_tensors(inputs, parameters, wanted, self._service.config)
         generation = await self._service.generate(translation.request(Target(self._service)))
         try:
-            values = await translation.outputs(generation).collect()
+            values = await translation.outputs(generation).collect(self._service.config)
         finally:
             generation.close()
         outputs = [kserve.InferOutput(name, [len(data)], tensors.OUTPUTS[name], data) for name, data in values.items()]
-        return kserve.InferResponse(payload.id, self.name, outputs, self._service.config.model_version)
+        return kserve.InferResponse(payload.id or "", self.name, outputs, self._service.config.model_version)

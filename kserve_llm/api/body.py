@@ -6,13 +6,22 @@ from typing import Annotated, Any, TypeVar
 
 import numpy as np
 import orjson
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    ValidationError,
+    model_validator,
+)
 
 from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest, excerpt
 
 T = TypeVar("T")
 Model = TypeVar("Model", bound=BaseModel)
+_OBJECT_COST = 10  # in values: an object may become a model, which takes far more time and memory than a number
 
 
 def _not_boolean(value: Any) -> Any:
@@ -23,7 +32,16 @@ def _not_boolean(value: Any) -> Any:
 
 Int = Annotated[int, BeforeValidator(_not_boolean)]
 Float = Annotated[float, BeforeValidator(_not_boolean)]
-List = Annotated[list[T], Field(fail_fast=True)]  # a million wrong items make one error, not a million
+List = Annotated[list[T], Field(fail_fast=True)]
+
+
+def _fail_fast(schema: Any) -> Any:
+    """Make every list and map stop at its first wrong item. A million errors take seconds, with the GIL held."""
+    if isinstance(schema, dict) and schema.get("type") in ("list", "dict"):
+        schema["fail_fast"] = True
+    for part in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list | tuple) else ():
+        _fail_fast(part)
+    return schema
 
 
 class Schema(BaseModel):
@@ -43,6 +61,10 @@ class Schema(BaseModel):
             raise ValueError(f"must have at most 256 fields, got {len(given)}")
         return given
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        return _fail_fast(handler(source))
+
 
 class Answer(BaseModel):
     """A reply or a part of one."""
@@ -61,6 +83,7 @@ def parse_json(raw: bytes, config: Config, field: str | None = None) -> Any:
             problem = _too_deep(depth, config)
         elif values > config.max_json_values:
             problem = f"must hold at most {config.max_json_values} values (--max_json_values), got {values}"
+            problem += f", with each object counted as {_OBJECT_COST}"
         elif not raw.strip():
             problem = "is empty, and must be JSON"
         else:
@@ -93,7 +116,8 @@ def _measure(raw: bytes, config: Config) -> tuple[int, int]:
     codes = codes[np.cumsum(codes == ord('"'), dtype=np.uint8) & 1 == 0]
     opens, closes = ((codes == pair[0]) | (codes == pair[1]) for pair in (b"[{", b"]}"))
     levels = np.cumsum(opens.view(np.int8) - closes.view(np.int8), dtype=np.int32)
-    return int(np.count_nonzero(codes == ord(",")) + np.count_nonzero(opens)), int(levels.max(initial=0))
+    values = np.count_nonzero(opens | (codes == ord(","))) + (_OBJECT_COST - 1) * np.count_nonzero(codes == ord("{"))
+    return int(values), int(levels.max(initial=0))
 
 
 def validated(schema: type[Model], value: Any, within: str | None = None) -> Model:

@@ -15,6 +15,7 @@ _REFUSAL = b'{"error":"the request line and headers must be at most %d bytes","e
 def guard_connections(config: uvicorn.Config, seconds: float) -> None:
     class Guarded(HttpToolsProtocol):
         head_bytes: int | None = 0  # None while a body or a reply is under way
+        framing_bytes = 0  # since a body's last data. A chunked body's trailers are kept, as headers are
         timer: asyncio.TimerHandle | None = None
 
         def connection_made(self, transport: Any) -> None:
@@ -28,7 +29,11 @@ def guard_connections(config: uvicorn.Config, seconds: float) -> None:
             if self.cycle is None or self.cycle.response_complete:  # a head, or the rest of a refused body
                 self._start_timer()
             if self.head_bytes is None:
-                return super().data_received(data)
+                self.framing_bytes += len(data)
+                super().data_received(data)
+                if self.framing_bytes > MAX_HEAD_BYTES:
+                    self.transport.close()
+                return
             room = MAX_HEAD_BYTES - self.head_bytes
             self.head_bytes += len(data)
             cycle = self.cycle
@@ -47,8 +52,12 @@ def guard_connections(config: uvicorn.Config, seconds: float) -> None:
             self._stop_timer()
             super().on_headers_complete()
 
+        def on_body(self, body: bytes) -> None:
+            self.framing_bytes = 0
+            super().on_body(body)
+
         def on_message_complete(self) -> None:
-            self.head_bytes = 0
+            self.head_bytes = self.framing_bytes = 0
             super().on_message_complete()
 
         def connection_lost(self, exc: Exception | None) -> None:

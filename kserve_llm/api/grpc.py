@@ -183,14 +183,15 @@ class _Servicer:
     async def _start(self, request: Any, entry: Entry) -> tuple[dict[str, Any], Outputs, bool]:
         """The fields of each response, the outputs, and whether the client wants each token."""
         target = await self.catalog.find(request.model_name, request.model_version or None)
-        translation = await parsed(request.ByteSize(), lambda: read_infer(request, self.catalog.config))
-        entry.generation = await target.service.generate(translation.request(target))
+        size = request.ByteSize()
+        translation = await parsed(size, lambda: read_infer(request, self.catalog.config))
+        entry.generation = await target.service.generate(await parsed(size, lambda: translation.request(target)))
         head = {"model_name": target.name, "model_version": target.version, "id": request.id}
         return head, translation.outputs(entry.generation), translation.body.stream
 
     async def infer(self, request: Any, entry: Entry) -> Any:
         head, outputs, _ = await self._start(request, entry)
-        return infer_response(head, await outputs.collect())
+        return infer_response(head, await outputs.collect(self.catalog.config))
 
     async def stream(self, messages: AsyncIterator[bytes], context: Any) -> None:
         """The stream's requests run side by side. As in Triton, one's error is a response, and the stream goes on."""
@@ -221,7 +222,9 @@ class _Servicer:
             head, outputs, each_token = await self._start(request, entry)
             admitted.set()
             if not each_token:
-                return await writer.write(infer_response(head | {"parameters": _FINAL[True]}, await outputs.collect()))
+                return await writer.write(
+                    infer_response(head | {"parameters": _FINAL[True]}, await outputs.collect(self.catalog.config))
+                )
             async for chunks in outputs.generation:
                 # A response has an element for every choice, so those of several choices go together.
                 for group in [[chunk] for chunk in chunks] if len(outputs.reasons) == 1 else [chunks]:

@@ -46,6 +46,7 @@ def server(tiny_model, tmp_path_factory, collector):
     flags = ["--api_key_file", keys, "--cors_origins", ORIGIN, "--log_json", "--max_body_size", "256Ki", *PLUGINS]
     flags += ["--max_num_seqs", 2, "--max_queue", 2, "--kv_cache_size", "512Ki", "--client_timeout", 4]
     flags += ["--model_version", 7, "--generation_defaults", '{"max_tokens": 3}', "--no-playground"]
+    flags += ["--max_reply_tokens", 5000]
     env = {
         "KSERVE_LLM_API_KEYS": f"{KEYS[1]}, {KEYS[2]}",
         "KSERVE_LLM_PORT": "tcp://10.0.0.1:80",  # as Kubernetes sets it for a Service named kserve-llm
@@ -196,6 +197,40 @@ def test_a_head_is_limited_but_not_the_body_that_follows_it(client):
         assert client.post("generate", content=padded, headers={"x-large": "a" * 60_000}).status_code == 200
 
 
+def test_trailers_are_limited_like_a_head(server):
+    head = f"POST /generate HTTP/1.1\r\nHost: test\r\nX-API-Key: {KEYS[0]}\r\nTransfer-Encoding: chunked\r\n\r\n"
+    with raw_connection(server) as connection, pytest.raises(ConnectionError):
+        connection.sendall(f"{head}2\r\n{{}}\r\n0\r\n".encode() + (b"a: " + b"b" * 1019 + b"\r\n") * 32_768)
+
+
+def test_a_reply_that_is_held_whole_is_limited(server, client, stub):
+    many = {"max_tokens": 100, "ignore_eos": True, "logprobs": 20, "n": 4}
+    scored = {"prompt": "fox " * 100, "max_tokens": 0, "echo": True, "logprobs": 20, "n": 4}
+    tgi = {"max_new_tokens": 100, "ignore_eos_token": True, "top_n_tokens": 20, "best_of": 4, "do_sample": True}
+    for path, value in [
+        ("/v1/completions", {"prompt": "a", **many}),
+        ("/v1/completions", scored),
+        ("/generate", {"inputs": "a", "parameters": tgi}),
+        ("/v2/models/tiny/generate", body("fox " * 300, prompt_logprobs=20)),
+    ]:
+        response = client.post(client.root + path, json=value)
+        assert (response.is_client_error, "--max_reply_tokens" in response.text) == (True, True)
+        wait_until_idle(server)
+    assert "--max_reply_tokens" in refusal(lambda: stub.ModelInfer(infer_request(**many), metadata=[*KEYED.items()]))[1]
+    wait_until_idle(server)
+    assert client.post(f"{client.root}/v1/completions", json=scored | {"stream": True}).text.count("text_offset") == 4
+    assert len(stream(client, "fox " * 300, prompt_logprobs=20)[-1]["details"]["prompt_logprobs"]) == 302
+
+
+def test_a_truncated_prompt_cannot_be_echoed_without_end(client, stub):
+    prompt, echo = "a" * (MAX_BODY // 2), {"truncate": 5, "return_full_text": True}
+    tgi = {"inputs": prompt, "parameters": echo | {"best_of": 3, "do_sample": True}}
+    expected = f"`return_full_text` must repeat at most {MAX_BODY} characters"
+    assert client.post(f"{client.root}/generate", json=tgi).json()["error"].startswith(expected)
+    request = infer_request(prompt, n=3, **echo)
+    assert refusal(lambda: stub.ModelInfer(request, metadata=[*KEYED.items()]))[1].startswith(expected)
+
+
 def test_a_client_that_stalls_while_sending_is_dropped(server):
     request = raw_request("/generate", {"inputs": "hello"})
     with contextlib.ExitStack() as stack:
@@ -227,7 +262,9 @@ def test_no_refusal_has_fastapis_shape(client, method, path, status, allow):
 
 
 def test_a_full_queue_is_a_429_and_leaving_frees_everything(server, client, stub):
-    before = server.metric("kserve_llm_generated_tokens_total")
+    cancelled = 'kserve_llm_finished_sequences_total{finish_reason="cancelled"'
+    before, cancelled_before = server.metric("kserve_llm_generated_tokens_total"), server.metric(cancelled)
+    left_before = server.log().count('"client_left": true')
     with contextlib.ExitStack() as stack:
         for count, route in enumerate(["generate", "generate_stream"] * 2, 1):
             stack.enter_context(raw_connection(server)).sendall(raw_request(f"/v2/models/tiny/{route}", body(**LONG)))
@@ -237,9 +274,9 @@ def test_a_full_queue_is_a_429_and_leaving_frees_everything(server, client, stub
         assert refusal(lambda: stub.ModelInfer(infer_request(), metadata=[*KEYED.items()]))[0] == "RESOURCE_EXHAUSTED"
     wait_until_idle(server)
     assert server.metric("kserve_llm_generated_tokens_total") - before < LONG["max_tokens"]
-    assert server.metric('kserve_llm_finished_sequences_total{finish_reason="cancelled"') == 4
+    assert server.metric(cancelled) - cancelled_before == 4
     assert server.metric('kserve_llm_errors_total{error_type="overloaded"') == 2
-    wait_for(lambda: server.log().count('"client_left": true') == 4, "each to be logged")
+    wait_for(lambda: server.log().count('"client_left": true') - left_before == 4, "each to be logged")
 
 
 def test_what_fits_the_context_but_not_the_cache_is_refused(client):

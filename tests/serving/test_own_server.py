@@ -67,6 +67,7 @@ async def test_the_model_mounts_itself_and_leaves_its_neighbours_their_routes(ti
 
         tensor = {"name": "text_input", "shape": [1], "datatype": "BYTES", "data": ["hello"]}
         relayed = client.post("/v2/models/relay/infer", json={"inputs": [tensor], "parameters": GREEDY})
+        assert relayed.is_success, server.log()
         assert relayed.json()["outputs"][0]["data"] == [replies[0]["text_output"]]
         async with kserve.InferenceGRPCClient(server.grpc, timeout=120) as other:
             request = kserve.InferRequest("relay", [kserve.InferInput(**tensor)], parameters=GREEDY)

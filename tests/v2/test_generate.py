@@ -133,6 +133,7 @@ def test_truncate_keeps_the_end(client):
     [
         {"text_input": ["hello"], "stream": True, **GREEDY},
         {"text_input": "hello", "max_tokens": 99, "parameters": GREEDY},
+        {"text_input": "hello", "sampling_parameters": GREEDY, "parameters": {"sampling_parameters": {"top_p": 1}}},
         {"text_input": "hello", "parameters": {"max_tokens": 99}, "sampling_parameters": json.dumps(GREEDY)},
         {"text_input": "hello", "parameters": {"sampling_parameters": GREEDY | {"temperature": "0"}}},
         body(**GREEDY | {"max_tokens": 2000, "max_completion_tokens": 6}),

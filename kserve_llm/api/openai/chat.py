@@ -5,7 +5,7 @@ from typing import Any, Literal, NotRequired
 
 from starlette.responses import Response
 
-from kserve_llm.api.body import Int, List
+from kserve_llm.api.body import Int
 from kserve_llm.api.openai import replies
 from kserve_llm.api.openai.fields import ChoiceFields, Off
 from kserve_llm.api.openai.messages import ConversationFields
@@ -29,7 +29,7 @@ class ChatRequest(ChoiceFields, ConversationFields):
     """Give each token's logprob."""
     top_logprobs: Int | None = None
     """With `logprobs`, this many alternatives for each token."""
-    modalities: List[Literal["text"]] | None = None
+    modalities: list[Literal["text"]] | None = None
     """Only text is supported."""
     verbosity: Literal["medium"] = "medium"
     """Not supported."""
@@ -204,12 +204,13 @@ async def chat(call: Call) -> Response | EventStream:
     }
     spellings = {"prompt": "messages", "max_tokens": limit} | {
         f"tools[{index}].{name}": f"tools[{index}].function.{name}"
-        for index in range(len(body.tools))
+        for index in range(min(len(body.tools), target.service.config.max_tools))
         for name in ("name", "parameters")
     }
-    generation = await call.generate(target.service, body.request(target, [body.chat()], own, spellings, body.n))
+    request = await call.parse(lambda: body.request(target, [body.chat()], own, spellings, body.n))
+    generation = await call.generate(target.service, request)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     head, choices = replies.heading("chatcmpl-", kind, target.name), _Choices(body)
     if body.stream:
         return replies.stream_choices(generation, head, choices.piece, body.stream_options)
-    return await replies.whole_choices(generation, head, choices.whole, choices.scored_prompt)
+    return await replies.whole_choices(generation, call.catalog.config, head, choices.whole, choices.scored_prompt)

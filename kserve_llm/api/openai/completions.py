@@ -6,7 +6,7 @@ from typing import Literal, NotRequired
 
 from starlette.responses import Response
 
-from kserve_llm.api.body import Int, List
+from kserve_llm.api.body import Int
 from kserve_llm.api.openai import replies
 from kserve_llm.api.openai.fields import ChoiceFields
 from kserve_llm.api.openai.replies import PromptLogprobs, Shape, Usage, token_name
@@ -18,7 +18,7 @@ from kserve_llm.service.request import Chunk, Parameters, Prompt, Reply, Token
 class CompletionRequest(ChoiceFields):
     """Continue one or more prompts. Choice j of prompt i has the index i * n + j."""
 
-    prompt: str | List[str] | List[Int] | List[List[Int]]
+    prompt: str | list[str] | list[Int] | list[list[Int]]
     """A text, token ids, or a list of either. Token ids get no BOS."""
     max_tokens: Int | None = None
     """Most tokens in a choice, by default 16. 0 only scores the prompt."""
@@ -141,10 +141,10 @@ async def complete(call: Call) -> Response | EventStream:
     if body.echo and body.logprobs is not None and (scored is None or 0 <= scored < body.logprobs):
         scored = body.logprobs
     own = {"top_logprobs": body.logprobs, "prompt_logprobs": scored}
-    request = body.request(target, body.prompts(), own, {"top_logprobs": "logprobs"}, body.n)
+    request = await call.parse(lambda: body.request(target, body.prompts(), own, {"top_logprobs": "logprobs"}, body.n))
     request = replace(request, fallbacks=Parameters(temperature=1.0, max_tokens=16), describe_prompt=body.echo)
     generation = await call.generate(target.service, request)
     head, choices = replies.heading("cmpl-", "text_completion", target.name), _Choices(body)
     if body.stream:
         return replies.stream_choices(generation, head, choices.piece, body.stream_options)
-    return await replies.whole_choices(generation, head, choices.whole)
+    return await replies.whole_choices(generation, call.catalog.config, head, choices.whole)

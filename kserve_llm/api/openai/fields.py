@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from kserve_llm.api.body import Float, Int, List, Schema
+from kserve_llm.api.body import Float, Int, Schema
 from kserve_llm.api.constraints import ConstraintFields
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.service.catalog import Target
@@ -15,13 +15,6 @@ from kserve_llm.service.request import Parameters, Prompt, Request
 def _off(value: Any) -> Any:
     if value is not False:
         raise ValueError("is not supported, so it must be false")
-    return value
-
-
-def _few(value: Any) -> Any:
-    """Each wrong entry makes an error, and a dict cannot fail fast."""
-    if isinstance(value, dict) and len(value) > 2**16:
-        raise ValueError(f"must hold at most {2**16} tokens, and fewer by --max_logit_bias, got {len(value)}")
     return value
 
 
@@ -59,9 +52,9 @@ class GenerationFields(Schema, ConstraintFields):
     """Draw from the most typical tokens that together have this probability."""
     seed: Int | None = None
     """Makes the draws repeatable."""
-    stop: str | List[str] | None = None
+    stop: str | list[str] | None = None
     """Strings that end the reply. They are left out of it."""
-    stop_token_ids: List[Int] | None = None
+    stop_token_ids: list[Int] | None = None
     """Tokens that end the reply."""
     include_stop_str_in_output: bool = False
     """Keep the stop string in the text."""
@@ -75,7 +68,7 @@ class GenerationFields(Schema, ConstraintFields):
     """From -2 to 2: taken from a token's logit for each time that the reply has it."""
     repetition_penalty: Float | None = None
     """Above 1, makes the tokens of the prompt and the reply less likely."""
-    logit_bias: Annotated[dict[int, Float], BeforeValidator(_few)] | None = None
+    logit_bias: dict[int, Float] | None = None
     """From -100 to 100, added to the logits of these token ids."""
     truncate: Int | None = Field(None, alias="truncate_prompt_tokens")
     """Keep this many of the prompt's last tokens. -1 keeps as many as fit."""

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from kserve_llm.api.body import Int, List, Schema
+from kserve_llm.api.body import Int, Schema
 from kserve_llm.service.request import Chat, Message, Tool, ToolCall
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
@@ -33,7 +33,7 @@ class TextPart(Schema):
     """No effect: every prefix is cached."""
 
 
-Content = str | List[TextPart]
+Content = str | list[TextPart]
 
 
 def text_of(content: Content) -> str:
@@ -100,7 +100,7 @@ class ChatMessage(Schema):
     """A text, or text parts, which are joined by line breaks."""
     name: str | None = None
     """The speaker's name, for templates that write it."""
-    tool_calls: List[EarlierCall] = Field(default_factory=list)
+    tool_calls: list[EarlierCall] = Field(default_factory=list)
     """The calls that an assistant made."""
     tool_call_id: str | None = None
     """The call that a tool's message answers."""
@@ -133,9 +133,9 @@ class ChatMessage(Schema):
 
 
 class ConversationFields(Schema):
-    messages: List[ChatMessage]
+    messages: list[ChatMessage]
     """The conversation so far."""
-    tools: List[ChatTool] = Field(default_factory=list)
+    tools: list[ChatTool] = Field(default_factory=list)
     """Functions that the model may call."""
     tool_choice: Literal["none", "auto", "required"] | ChatTool = "auto"
     """Whether the reply is a call, or which function it calls."""

@@ -1,9 +1,9 @@
 """What the routes' replies have in common: errors, usage, logprobs, and how choices are sent."""
 
-import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import orjson
@@ -11,16 +11,17 @@ from pydantic import ConfigDict, with_config
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
+from kserve_llm.api import large
 from kserve_llm.api.body import Answer
 from kserve_llm.api.openai.fields import StreamOptions
 from kserve_llm.api.routing import Dialect, json_response
 from kserve_llm.api.sse import DONE, EventStream, event
+from kserve_llm.config import Config
 from kserve_llm.errors import RequestError
-from kserve_llm.service.generation import Generation
+from kserve_llm.service.generation import Generation, reply_of
 from kserve_llm.service.request import Chunk, Reply, Token
 from kserve_llm.types import FinishReason
 
-_INLINE_TOKENS = 256  # more logprobs than this are written on a thread
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -185,8 +186,11 @@ def stream_choices(
     async def writes() -> AsyncIterator[bytes]:
         echoes = generation.request.describe_prompt
         async for chunks in generation:
-            large = echoes and any(chunk.prompt for chunk in chunks)
-            yield await asyncio.to_thread(write, chunks) if large else write(chunks)
+            if echoes and any(chunk.prompt for chunk in chunks):
+                for chunk in chunks:  # each may repeat a long prompt
+                    yield await large.written(large.size_of([chunk]), partial(write, [chunk]))
+            else:
+                yield write(chunks)
         usage = _usage(generation, generation.completion_tokens)
         yield (event({**head, "choices": [], "usage": usage}) if options.include_usage else b"") + DONE
 
@@ -195,18 +199,17 @@ def stream_choices(
 
 async def whole_choices(
     generation: Generation,
+    config: Config,
     head: Mapping[str, Any],
     choice: Callable[[Reply], Any],
     extra: Callable[[Reply], Mapping[str, Any]] = lambda _: {},
 ) -> Response:
     """`extra` gives more top-level fields, from the first choice."""
-    replies = await generation.collect()
-    usage = _usage(generation, generation.completion_tokens)
 
-    def write() -> Response:
+    def write(chunks: list[list[Chunk]]) -> Response:
+        replies, usage = [reply_of(each) for each in chunks], _usage(generation, generation.completion_tokens)
         # orjson keeps the GIL until it returns, so it gets one choice at a time.
         choices = [orjson.Fragment(orjson.dumps(choice(reply))) for reply in replies]
         return json_response({**head, "choices": choices, "usage": usage, **extra(replies[0])})
 
-    tokens = sum(len(reply.tokens) + (len(reply.prompt.tokens) if reply.prompt else 0) for reply in replies)
-    return write() if tokens <= _INLINE_TOKENS else await asyncio.to_thread(write)
+    return await large.whole(generation, config, write)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Discriminator, Field, Tag
 from starlette.responses import Response
 
-from kserve_llm.api.body import Int, List, Schema
+from kserve_llm.api.body import Int, Schema
 from kserve_llm.api.constraints import constraint_from_format
 from kserve_llm.api.openai.fields import GenerationFields, Off
 from kserve_llm.api.openai.messages import Content, FunctionDefinition, template_role, text_of
@@ -81,9 +81,9 @@ class InputReasoning(InputItem):
 
     type: Literal["reasoning"]
     """The kind of item."""
-    content: List[ReasoningPart] = Field(default_factory=list)
+    content: list[ReasoningPart] = Field(default_factory=list)
     """The thinking."""
-    summary: List[ReasoningPart] = Field(default_factory=list)
+    summary: list[ReasoningPart] = Field(default_factory=list)
     """Stands in where there is no content."""
 
 
@@ -132,7 +132,7 @@ class ReasoningOptions(Schema):
 class ResponseRequest(GenerationFields):
     """Answer a conversation. Nothing is stored, so `previous_response_id` and `conversation` are refused."""
 
-    input: str | List[Item]
+    input: str | list[Item]
     """A user's text, or the conversation so far."""
     instructions: str | None = None
     """A system message, put first."""
@@ -140,13 +140,13 @@ class ResponseRequest(GenerationFields):
     """Most tokens in the response, by default the rest of the context."""
     text: TextOptions = TextOptions()
     """Asks for JSON, or for a schema to be followed."""
-    tools: List[FunctionTool] = Field(default_factory=list)
+    tools: list[FunctionTool] = Field(default_factory=list)
     """Functions that the model may call."""
     tool_choice: Literal["none", "auto", "required"] | FunctionTool = "auto"
     """Whether the response is a call, or which function it calls."""
     parallel_tool_calls: bool = True
     """Allow more than one call in a response."""
-    include: List[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = Field(default_factory=list)
+    include: list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = Field(default_factory=list)
     """The first gives the text's logprobs. The second has no effect: thinking comes in the clear."""
     top_logprobs: Int | None = None
     """Give the text's logprobs, with this many alternatives."""
@@ -232,7 +232,8 @@ async def respond(call: Call) -> Response | EventStream:
     if body.truncation == "auto" and body.truncate is None:
         own["truncate"] = -1
     spellings = {"prompt": "input", "messages": "input", "max_tokens": "max_output_tokens"}
-    generation = await call.generate(target.service, body.request(target, [body.chat()], own, spellings))
+    request = await call.parse(lambda: body.request(target, [body.chat()], own, spellings))
+    generation = await call.generate(target.service, request)
     logprobs = bool(body.top_logprobs) or "message.output_text.logprobs" in body.include
     output = Output(_opening(body, target.name, generation), generation, logprobs, body.stream)
 

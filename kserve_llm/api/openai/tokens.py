@@ -1,11 +1,11 @@
 """vLLM's tokenizer routes."""
 
-import asyncio
 from typing import Any
 
 from pydantic import BaseModel, Field
 
-from kserve_llm.api.body import Int, List, Schema
+from kserve_llm.api import large
+from kserve_llm.api.body import Int, Schema
 from kserve_llm.api.openai.messages import ChatMessage, ConversationFields
 from kserve_llm.api.openai.replies import Shape
 from kserve_llm.api.routing import Call
@@ -24,7 +24,7 @@ class PromptToTokenize(ConversationFields):
     """Whose tokenizer to use, by default the base model's."""
     prompt: str | None = None
     """A text, in place of `messages`."""
-    messages: List[ChatMessage] = Field(default_factory=list)
+    messages: list[ChatMessage] = Field(default_factory=list)
     """A conversation, in place of `prompt`."""
     add_special_tokens: bool | None = None
     """Let the tokenizer add its BOS. By default it does for text, and not for chats."""
@@ -50,7 +50,7 @@ class DetokenizeRequest(Schema):
 
     model: str | None = None
     """Whose tokenizer to use, by default the base model's."""
-    tokens: List[Int]
+    tokens: list[Int]
     """The ids."""
 
 
@@ -86,9 +86,10 @@ async def tokenize(call: Call) -> Any:
     if body.prompt is None and "messages" not in for_chat:
         raise InvalidRequest("is required, or else `messages` or `inputs`", field="prompt")
     service = (await call.catalog.find(body.model)).service
-    ids = await service.tokenize(body.chat() if body.prompt is None else body.prompt, body.add_special_tokens)
+    prompt = await call.parse(body.chat) if body.prompt is None else body.prompt
+    ids = await service.tokenize(prompt, body.add_special_tokens)
     spell = service.prompts.tokenizer.convert_ids_to_tokens
-    strings = await asyncio.to_thread(spell, ids) if body.return_token_strs else None
+    strings = await large.written(len(ids), lambda: spell(ids)) if body.return_token_strs else None
     return Tokenized(tokens=ids, count=len(ids), max_model_len=service.info.max_model_len, token_strs=strings)
 
 

@@ -3,25 +3,27 @@
 from collections.abc import AsyncIterator
 from typing import Any
 
+import orjson
+
 from kserve_llm.api.sse import event
 from kserve_llm.api.tgi.schemas import GenerateParameters, GenerateRequest
-from kserve_llm.service.generation import Generation
-from kserve_llm.service.request import Reply, Token
+from kserve_llm.service.generation import Generation, reply_of
+from kserve_llm.service.request import Chunk, Reply, Token
 from kserve_llm.types import FinishReason
 
 Json = dict[str, Any]
 
 
-async def whole(generation: Generation, body: GenerateRequest) -> Json:
+def whole(generation: Generation, body: GenerateRequest, choices: list[list[Chunk]]) -> Json:
     options, echo = body.parameters, body.inputs if body.parameters.return_full_text else ""
-    best, *others = sorted(await generation.collect(), key=lambda reply: -reply.logprob / len(reply.tokens))
+    best, *others = sorted(map(reply_of, choices), key=lambda reply: -reply.logprob / len(reply.tokens))
     answer: Json = {"generated_text": echo + best.text}
     if options.details or options.decoder_input_details:
         answer["details"] = _details(generation, best, options)
         if others:
-            answer["details"]["best_of_sequences"] = [
-                {"generated_text": echo + reply.text, **_details(generation, reply, options)} for reply in others
-            ]
+            rivals = ({"generated_text": echo + reply.text, **_details(generation, reply, options)} for reply in others)
+            # orjson keeps the GIL until it returns, so it gets one reply at a time.
+            answer["details"]["best_of_sequences"] = [orjson.Fragment(orjson.dumps(each)) for each in rivals]
     return answer
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from starlette.responses import Response
 
+from kserve_llm.api import large
 from kserve_llm.api.routing import Call, Dialect, Route, error_response, json_response
 from kserve_llm.api.sse import EventStream
 from kserve_llm.api.tgi import replies
@@ -21,7 +22,7 @@ from kserve_llm.api.tgi.schemas import (
 )
 from kserve_llm.errors import InvalidRequest, RequestError
 from kserve_llm.service.catalog import Target
-from kserve_llm.service.request import Parameters, Request
+from kserve_llm.service.request import Chunk, Parameters, Request
 from kserve_llm.service.validate import room
 
 TGI = Dialect("tgi", ErrorResponse, lambda error: (error.status, {"error": str(error), "error_type": error.error_type}))
@@ -41,6 +42,8 @@ def _request(body: GenerateRequest, target: Target) -> Request:
     samples = _samples(options)
     if options.best_of > 1 and not samples:
         raise InvalidRequest("above 1 needs sampling: set `do_sample`, and no `temperature` of 0", field="best_of")
+    if options.return_full_text:
+        large.check_echo(len(body.inputs), options.best_of, target.service.config, "return_full_text")
     asked_greedy = not samples and (options.do_sample is False or options.temperature is not None)
     top = max(("top_n_tokens", "return_k_alternatives"), key=lambda name: getattr(options, name) or 0)
     return Request(
@@ -83,11 +86,15 @@ async def _generate(call: Call, *, stream: bool = False, as_list: bool = False) 
     if "name" in call.path and body.model not in (None, call.path["name"]):
         raise InvalidRequest("must be the model that the path names, or be left out", field="model")
     target = await call.catalog.find(call.path.get("name", body.model))
-    generation = await call.generate(target.service, _request(body, target))
+    generation = await call.generate(target.service, await call.parse(lambda: _request(body, target)))
     if stream:
         return EventStream(replies.events(generation, body), {"x-prompt-tokens": str(generation.prompt_tokens)})
-    answer = await replies.whole(generation, body)
-    return json_response([answer] if as_list else answer, headers=replies.headers(generation, body))
+
+    def write(choices: list[list[Chunk]]) -> Response:
+        answer = replies.whole(generation, body, choices)
+        return json_response([answer] if as_list else answer, headers=replies.headers(generation, body))
+
+    return await large.whole(generation, call.catalog.config, write)
 
 
 async def tokenize(call: Call) -> Any:
@@ -99,9 +106,8 @@ async def tokenize(call: Call) -> Any:
     except RequestError as error:
         call.error, error.field = error, _SPELLINGS.get(error.field or "", error.field)
         return error_response(TGI, error)
-    return [
-        {"id": token, "text": body.inputs[start:stop], "start": start, "stop": stop} for token, start, stop in spans
-    ]
+    tokens = ({"id": token, "text": body.inputs[start:end], "start": start, "stop": end} for token, start, end in spans)
+    return await large.written(len(spans), lambda: json_response(list(tokens)))
 
 
 async def _info(call: Call) -> Info:

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field, RootModel
 
 from kserve_llm.api.adapter_fields import AdapterFields
-from kserve_llm.api.body import Answer, Float, Int, List, Schema
+from kserve_llm.api.body import Answer, Float, Int, Schema
 from kserve_llm.api.constraints import ConstraintFields
 from kserve_llm.types import FinishReason
 
@@ -40,7 +40,7 @@ class GenerateParameters(AdapterFields, ConstraintFields):
     """Makes a sampled reply repeatable."""
     best_of: Int = 1
     """Sample this many replies, and return the one with the highest mean logprob. Not in a stream."""
-    stop: List[str] | None = None
+    stop: list[str] | None = None
     """Strings that end the reply. The one that matched stays in the text."""
     ignore_eos_token: bool | None = None
     """Go on past the model's end-of-sequence tokens."""

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from itertools import chain
 from typing import Any
 
 import orjson
 
+from kserve_llm.api import large
 from kserve_llm.api.body import parse_json, validated
 from kserve_llm.api.v2.schemas import GenerateParameters, GenerateRequest
 from kserve_llm.api.v2.tensors import INPUTS, OUTPUTS
@@ -40,8 +42,8 @@ class Translation:
     def of_json(cls, value: Any, config: Config, wanted: Sequence[str] = ()) -> "Translation":
         body = validated(GenerateRequest, value)
         layers: list[GenerateParameters] = [body, body.parameters] if body.parameters else [body]
-        if inner := layers[-1].sampling_parameters or body.sampling_parameters:
-            field = "sampling_parameters"
+        field = "sampling_parameters"
+        for inner in [layer.sampling_parameters for layer in layers if layer.sampling_parameters]:
             inner = parse_json(inner.encode(), config, field) if isinstance(inner, str) else inner
             layers.append(validated(GenerateParameters, inner, field))
             if layers[-1].sampling_parameters:
@@ -97,6 +99,9 @@ class Translation:
 
     def request(self, target: Target) -> Request:
         body = self.body
+        if self.echoes:
+            field = "return_full_text" if body.return_full_text else "exclude_input_in_output"
+            large.check_echo(sum(map(len, self.prompts)), body.n, target.service.config, field)
         values = {each.name: getattr(body, each.name) for each in fields(Parameters)}
         if isinstance(body.stop, str):
             values["stop"] = [body.stop] if body.stop else None
@@ -135,7 +140,7 @@ class Outputs:
     def finished(self) -> bool:
         return "None" not in self.reasons
 
-    def take(self, chunks: Sequence[Chunk]) -> dict[str, list[Any]]:
+    def take(self, chunks: Iterable[Chunk]) -> dict[str, list[Any]]:
         """What these chunks add."""
         texts, self.prefixes = [[prefix] for prefix in self.prefixes], [""] * len(self.prefixes)
         tokens: list[list[Token]] = [[] for _ in texts]
@@ -156,8 +161,8 @@ class Outputs:
         }
         return {name: list(values[name]) for name in self.wanted}
 
-    async def collect(self) -> dict[str, list[Any]]:
-        return self.take([chunk async for chunks in self.generation for chunk in chunks])
+    async def collect(self, config: Config) -> dict[str, list[Any]]:
+        return await large.whole(self.generation, config, lambda choices: self.take(chain(*choices)))
 
 
 def stop_reason(finish: FinishReason) -> str:

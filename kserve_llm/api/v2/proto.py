@@ -70,8 +70,12 @@ def read_infer(request: Any, config: Config) -> Translation:
         kind = _CONTENTS.get(tensor.datatype, "uint" if tensor.datatype.startswith("UINT") else "int")
         data = raws[index] if raws else getattr(tensor.contents, f"{kind}_contents")[: config.max_json_values]
         inputs.append((tensor.name, tensors.elements(tensor.name, tensor.datatype, tensor.shape, data, config)))
-    parameters = {name: _value(parameter) for name, parameter in request.parameters.items()}
+    parameters = plain_parameters(request.parameters)
     return Translation.of_tensors(inputs, parameters, [output.name for output in request.outputs], config)
+
+
+def plain_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _value(each) if isinstance(each, pb.InferParameter) else each for name, each in parameters.items()}
 
 
 def _value(parameter: Any) -> Any:

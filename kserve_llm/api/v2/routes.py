@@ -1,13 +1,15 @@
 """V2 over REST: health, metadata, generate and infer."""
 
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any
 
 import orjson
 from starlette.responses import Response
 
+from kserve_llm.api import large
 from kserve_llm.api.body import parse_json, validated
-from kserve_llm.api.routing import Call, Dialect, Route, parsed
+from kserve_llm.api.routing import Call, Dialect, Route
 from kserve_llm.api.sse import EventStream, event
 from kserve_llm.api.v2 import schemas, tensors
 from kserve_llm.api.v2.dialect import Translation, stop_reason
@@ -94,7 +96,8 @@ async def _start(call: Call) -> tuple[Translation, Generation, dict[str, Any]]:
     head = {"model_name": target.name, "model_version": target.version}
     if translation.body.id is not None:
         head["id"] = translation.body.id
-    return translation, await call.generate(target.service, translation.request(target)), head
+    request = await call.parse(lambda: translation.request(target))
+    return translation, await call.generate(target.service, request), head
 
 
 def _token(token: Token) -> dict[str, Any]:
@@ -114,19 +117,16 @@ def _ending(generation: Generation, last: Chunk, prompt: PromptDetails | None) -
 
 async def generate(call: Call) -> Any:
     translation, generation, head = await _start(call)
-    chunks = [chunk async for ready in generation for chunk in ready]
-    prompt, asked = chunks[0].prompt, generation.parameters
 
-    def write() -> Response:
+    def write(choices: list[list[Chunk]]) -> Response:
+        chunks, prompt = choices[0], choices[0][0].prompt
         reply = head | {name: values[0] for name, values in translation.outputs(generation).take(chunks).items()}
-        if translation.body.details or asked.top_logprobs or prompt:
+        if translation.body.details or generation.parameters.top_logprobs or prompt:
             tokens = [_token(chunk.token) for chunk in chunks if chunk.token]
             reply["details"] = _ending(generation, chunks[-1], prompt) | {"logprobs": tokens}
         return Response(orjson.dumps(reply), media_type="application/json")
 
-    entries = len(chunks) * (1 + (asked.top_logprobs or 0))
-    entries += len(prompt.tokens) * (1 + (asked.prompt_logprobs or 0)) if prompt else 0
-    return await parsed(entries * 16, write)  # a long scored reply is too much for the event loop
+    return await large.whole(generation, call.catalog.config, write)
 
 
 async def generate_stream(call: Call) -> EventStream:
@@ -134,20 +134,26 @@ async def generate_stream(call: Call) -> EventStream:
     outputs = translation.outputs(generation)
     plain = len(translation.wanted) == 1 and not translation.echoes
 
+    def write(chunks: list[Chunk], prompt: PromptDetails | None) -> bytes:
+        events = []
+        for chunk in chunks:
+            value = {**head, "text_output": chunk.text, "token": chunk.token and _token(chunk.token)}
+            if not plain:
+                value |= {name: values[0] for name, values in outputs.take([chunk]).items()}
+            if chunk.finish:
+                value["details"] = _ending(generation, chunk, prompt) | {"token": value["token"]}
+                value |= {"is_finished": True, "stop_reason": stop_reason(chunk.finish)}
+            events.append(event(value))
+        return b"".join(events)
+
     async def writes() -> AsyncIterator[bytes]:
-        prompt = None
+        first = None
         async for chunks in generation:
-            events = []
-            for chunk in chunks:
-                prompt = prompt or chunk.prompt
-                value = {**head, "text_output": chunk.text, "token": chunk.token and _token(chunk.token)}
-                if not plain:
-                    value |= {name: values[0] for name, values in outputs.take([chunk]).items()}
-                if chunk.finish:
-                    value["details"] = _ending(generation, chunk, prompt) | {"token": value["token"]}
-                    value |= {"is_finished": True, "stop_reason": stop_reason(chunk.finish)}
-                events.append(event(value))
-            yield b"".join(events)
+            first = first or chunks[0]
+            if first.prompt and chunks[-1].finish:  # the last event has the scored prompt
+                yield await large.written(large.size_of([first]), partial(write, chunks, first.prompt))
+            else:
+                yield write(chunks, None)
 
     return EventStream(writes(), cut_on_error=True)  # LiteLLM skips the error event
 
@@ -174,10 +180,10 @@ def _read_infer(call: Call) -> tuple[schemas.InferRequest, Translation]:
 async def infer(call: Call) -> Response:
     target = await _target(call)
     body, translation = await call.parse(lambda: _read_infer(call))
-    generation = await call.generate(target.service, translation.request(target))
+    generation = await call.generate(target.service, await call.parse(lambda: translation.request(target)))
     binary = {output.name: output.parameters.get("binary_data") for output in body.outputs}
     outputs, tails = [], []
-    for name, values in (await translation.outputs(generation).collect()).items():
+    for name, values in (await translation.outputs(generation).collect(call.catalog.config)).items():
         output: dict[str, Any] = {"name": name, "datatype": tensors.OUTPUTS[name], "shape": [len(values)]}
         if body.parameters.get("binary_data_output") if binary.get(name) is None else binary[name]:
             tails.append(tensors.packed(output["datatype"], values))

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from kserve_llm.api.adapter_fields import AdapterFields
-from kserve_llm.api.body import Answer, Float, Int, List, Schema
+from kserve_llm.api.body import Answer, Float, Int, Schema
 from kserve_llm.api.constraints import ConstraintFields
 from kserve_llm.types import FinishReason
 
@@ -35,9 +35,9 @@ class GenerateParameters(AdapterFields, ConstraintFields):
     """Draw from the most typical tokens that together have this probability."""
     seed: Int | None = None
     """Makes sampling repeatable."""
-    stop: str | List[str] | None = None
+    stop: str | list[str] | None = None
     """Strings that end the reply. They are cut from it."""
-    stop_token_ids: List[Int] | None = None
+    stop_token_ids: list[Int] | None = None
     """Tokens that end the reply."""
     include_stop_str_in_output: bool = False
     """Keep the stop string in the reply."""
@@ -94,7 +94,7 @@ class GenerateParameters(AdapterFields, ConstraintFields):
 class GenerateRequest(GenerateParameters):
     """A prompt. As in Triton, a parameter may also stand at the top level."""
 
-    text_input: str | List[str]
+    text_input: str | list[str]
     """The prompt, or a list that holds it. No chat template is applied."""
     id: str | None = Field(None, max_length=256)
     """Returned in the reply, and in each event."""
@@ -211,7 +211,7 @@ class InputTensor(Schema):
 
     name: str
     """The tensor's name."""
-    shape: List[Int]
+    shape: list[Int]
     """Its dimensions, which must account for its elements."""
     datatype: str
     """BYTES, BOOL, or a type of number such as INT32 or FP32."""
@@ -233,7 +233,7 @@ class RequestedOutput(Schema):
 class InferRequest(Schema):
     """Prompts as tensors, named as in Triton's vLLM backend."""
 
-    inputs: List[InputTensor] = Field(max_length=256)
+    inputs: list[InputTensor] = Field(max_length=256)
     """text_input, with one element for each prompt, and any parameters."""
     id: str | None = Field(None, max_length=256)
     """Returned in the reply."""
@@ -241,7 +241,7 @@ class InferRequest(Schema):
     """KServe's client repeats the name here. The path decides."""
     parameters: dict[str, Any] = Field(default_factory=dict)
     """The parameters of generate. binary_data_output asks for every output as binary."""
-    outputs: List[RequestedOutput] = Field(default_factory=list, max_length=256)
+    outputs: list[RequestedOutput] = Field(default_factory=list, max_length=256)
     """The outputs to return. By default, text_output and those that a return_ flag adds."""
 
 

@@ -1,0 +1,50 @@
+"""Replies that are too large to write on the event loop, or to hold at all."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from kserve_llm.config import Config
+from kserve_llm.errors import InvalidRequest
+from kserve_llm.service.generation import Generation
+from kserve_llm.service.request import Chunk
+
+T = TypeVar("T")
+_INLINE, _HUGE = 512, 64 * 1024  # tokens
+# Huge replies wait for each other, and never in front of ordinary ones.
+_LANES = ThreadPoolExecutor(1, "write"), ThreadPoolExecutor(1, "write-huge")
+
+
+def size_of(chunks: Iterable[Chunk]) -> int:
+    """Tokens, with their alternatives and the prompts that come with them."""
+    size = 0
+    for chunk in chunks:
+        size += 1 + len(chunk.token.top) if chunk.token else 1
+        if chunk.prompt:
+            size += len(chunk.prompt.tokens) * (1 + len(chunk.prompt.tokens[-1].top))
+    return size
+
+
+async def written(size: int, write: Callable[[], T]) -> T:
+    return write() if size <= _INLINE else await asyncio.get_running_loop().run_in_executor(_LANES[size > _HUGE], write)
+
+
+async def whole(generation: Generation, config: Config, write: Callable[[list[list[Chunk]]], T]) -> T:
+    """What `write` makes of each choice's chunks, once all have come."""
+    choices: list[list[Chunk]] = [[] for _ in generation.choices]
+    size = 0
+    async for chunks in generation:
+        if (size := size + size_of(chunks)) > config.max_reply_tokens:
+            problem = f"must hold at most {config.max_reply_tokens} tokens and alternatives (--max_reply_tokens)"
+            raise InvalidRequest(f"a reply that is not streamed {problem}; ask for fewer choices or logprobs")
+        for chunk in chunks:
+            choices[chunk.index].append(chunk)
+    return await written(size, lambda: write(choices))
+
+
+def check_echo(characters: int, copies: int, config: Config, field: str) -> None:
+    """A prompt that is truncated may be of any length, and is repeated whole."""
+    if characters * copies > config.max_body_size:
+        problem = f"must repeat at most {config.max_body_size} characters (--max_body_size)"
+        raise InvalidRequest(f"{problem}, got {characters} for each of {copies} choices", field=field)
