@@ -109,12 +109,11 @@ class Config(EngineConfig):
     max_stop_sequences: int = _limit(64, "Most stop strings.")
     max_stop_length: int = _limit(1024, "Most characters in a stop string.")
     max_top_logprobs: int = _limit(20, "Most alternatives for a token.")
-    max_logprobs: int = _limit(4_000_000, "Most tokens plus alternatives in a request's replies and scored prompts.")
     max_logit_bias: int = _limit(1024, "Most entries in logit_bias or stop_token_ids.")
     max_messages: int = _limit(4096, "Most messages in a chat.")
     max_tools: int = _limit(256, "Most tools in a chat.")
     max_schema_size: int = _limit(2**20, "Largest schema, regex or grammar.", size=True)
-    max_reply_tokens: int = _limit(2_000_000, "Most tokens and alternatives in a reply that is not streamed.")
+    max_reply_tokens: int = _limit(2_000_000, "Most tokens and alternatives in an unstreamed reply or scored prompts.")
     max_unread_tokens: int = _limit(4096, "Tokens that a choice may run ahead of a client that does not read.")
 
     def engine(self) -> EngineConfig:

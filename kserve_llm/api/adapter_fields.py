@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from kserve_llm.api.body import Float, Int, List, Schema
+from kserve_llm.api.body import Float, Int, Schema
 from kserve_llm.errors import InvalidRequest, excerpt
 from kserve_llm.service.catalog import Target
 from kserve_llm.service.request import AdapterRef
@@ -16,9 +16,9 @@ _MOST_MERGED = 16
 class MergedAdapters(Schema):
     """Adapters of one rank, merged as by peft's `add_weighted_adapter` with the `linear` combination."""
 
-    ids: List[str] = Field(min_length=1, max_length=_MOST_MERGED)
+    ids: list[str] = Field(min_length=1, max_length=_MOST_MERGED)
     """Names, each maybe followed by `/<version>`."""
-    weights: List[Float] | None = Field(None, max_length=_MOST_MERGED)
+    weights: list[Float] | None = Field(None, max_length=_MOST_MERGED)
     """One for each adapter. By default each is 1."""
     merge_strategy: Literal["linear"] = "linear"
     """Only `linear` is supported."""

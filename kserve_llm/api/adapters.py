@@ -22,10 +22,13 @@ class RepositoryIndexRequest(Schema):
 
 class RepositoryEntry(Answer):
     name: str
+    """The name of a model or of an adapter."""
     version: str
+    """One of its versions. Each has an entry."""
     state: Literal["READY", "UNAVAILABLE"]
     """An adapter is ready whenever its model is, since it loads on demand."""
     reason: str
+    """Why it is unavailable. Empty when it is ready."""
 
 
 class RepositoryParameters(Schema):
@@ -35,20 +38,26 @@ class RepositoryParameters(Schema):
 
 class RepositoryRequest(Schema):
     parameters: RepositoryParameters | None = None
+    """Options of Triton's repository extension."""
 
 
 class LoadResponse(Answer):
     name: str
+    """The name that was asked for."""
     load: bool
+    """Always true: a failure is an error."""
 
 
 class UnloadResponse(Answer):
     name: str
+    """The name that was asked for."""
     unload: bool
+    """Always true: a failure is an error."""
 
 
 class UnloadLoraRequest(Schema):
     lora_name: str = Field(min_length=1)
+    """The name under which requests reach the adapter."""
 
 
 class LoadLoraRequest(UnloadLoraRequest):

@@ -10,7 +10,6 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
-    Field,
     GetCoreSchemaHandler,
     ValidationError,
     model_validator,
@@ -19,7 +18,6 @@ from pydantic import (
 from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest, excerpt
 
-T = TypeVar("T")
 Model = TypeVar("Model", bound=BaseModel)
 _OBJECT_COST = 10  # in values: an object may become a model, which takes far more time and memory than a number
 
@@ -32,7 +30,6 @@ def _not_boolean(value: Any) -> Any:
 
 Int = Annotated[int, BeforeValidator(_not_boolean)]
 Float = Annotated[float, BeforeValidator(_not_boolean)]
-List = Annotated[list[T], Field(fail_fast=True)]
 
 
 def _fail_fast(schema: Any) -> Any:

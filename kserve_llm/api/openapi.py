@@ -30,7 +30,7 @@ def document(title: str, routes: Sequence[Route]) -> dict[str, Any]:
             route.request,
             route.response,
             route.event,
-            route.dialect.error_schema,
+            route.error or route.dialect.error_schema,
             *route.other_statuses.values(),
         )
         if kind is not None
@@ -40,21 +40,30 @@ def document(title: str, routes: Sequence[Route]) -> dict[str, Any]:
         ref_template="#/components/schemas/{model}",
     )
 
-    def content(kind: Any, media_type: str = "application/json") -> dict[str, Any]:
+    def content(kind: Any) -> dict[str, Any]:
         if kind is None:
             return {}
-        return {"text/plain" if kind is str else media_type: {"schema": found[repr(kind), "validation"]}}
+        return {"text/plain" if kind is str else "application/json": {"schema": found[repr(kind), "validation"]}}
+
+    def events(route: Route) -> dict[str, Any]:
+        if route.event is None:
+            return {}
+        either = [found[repr(kind), "validation"] for kind in (route.event, route.dialect.error_schema)]
+        data: Any = {"type": "string", "contentMediaType": "application/json", "contentSchema": {"anyOf": either}}
+        if route.ends_with_done:
+            data = {"if": {"const": "[DONE]"}, "else": data}
+        return {"text/event-stream": {"schema": {"type": "object", "required": ["data"], "properties": {"data": data}}}}
 
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:
-        answers = content(route.response) | content(route.event, "text/event-stream")
-        stream = " In a stream, the schema is that of each event's data." if route.event else ""
+        answers = content(route.response) | events(route)
+        stream = " In a stream, the schema is that of each event." if route.event else ""
         responses = {"200": {"description": f"Success.{stream}"} | ({"content": answers} if answers else {})}
         for status, kind in route.other_statuses.items():
             responses[str(status)] = {"description": "A refusal.", "content": content(kind)}
         responses["default"] = {
             "description": "A refusal or a failure.",
-            "content": content(route.dialect.error_schema),
+            "content": content(route.error or route.dialect.error_schema),
         }
         for path in route.paths:
             _, template, names = compile_path(path)

@@ -106,6 +106,8 @@ class Route:
     request: Any = None  # types that pydantic can describe, for openapi/
     response: Any = None
     event: Any = None
+    ends_with_done: bool = False  # its stream's last data is not JSON
+    error: Any = None  # where it is more than the dialect's
     other_statuses: Mapping[int, Any] = field(default_factory=dict)  # where they do not carry the dialect's error
 
 

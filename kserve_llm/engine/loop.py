@@ -47,7 +47,7 @@ class Engine:
         self.scheduler = Scheduler(info, self._stats, runner.release)
         self.config = config
         self._run_ahead = info.paged and (info.device != "cpu" if run_ahead is None else run_ahead)
-        self._grammars = Grammars(info.folder, info.vocab_size, info.eos_token_ids, config.trust_remote_code)
+        self.grammars = Grammars(info.folder, info.vocab_size, info.eos_token_ids, config.trust_remote_code)
         self._processors = Processors(config.logits_processors, info.folder, config.trust_remote_code)
         self._mask_threads = ThreadPoolExecutor(min(info.threads, 8), "masks")
         self._sequences: dict[int, Sequence] = {}
@@ -75,7 +75,7 @@ class Engine:
             self._sequences[job.id] = sequence
             try:
                 if job.grammar is not None:
-                    sequence.guide = self._grammars.compile(job.grammar)
+                    sequence.guide = self.grammars.compile(job.grammar)
                 if job.processors:
                     sequence.chain = self._processors.start(job.processors, job.prompt)
                 elif self.config.speculation and self.info.paged:

@@ -74,6 +74,8 @@ class Scheduler:
     def _decode(self) -> list[Span]:
         spans = []
         for sequence in list(self.running):
+            if len(spans) == self._info.max_num_batched_tokens:
+                break
             length = sequence.length
             generated = length - sequence.prompt_length
             if sequence.computed != length - 1 or not 0 < generated < sequence.sampling.max_tokens:

@@ -61,6 +61,9 @@ class Worker:
 
         self._link, config = link, link.inbox.get()
         self.engine = Engine(load_runner(config, logger.info), config)
+        # Now, while no stream can be held up. A tokenizer that fails here fails each constrained request instead.
+        with contextlib.suppress(Exception):
+            self.engine.grammars.vocabulary()
         self._adapter_threads = ThreadPoolExecutor(2, "adapters")
 
     def serve(self) -> NoReturn:

@@ -159,6 +159,7 @@ class Service:
         parameters = validate.merged(request.parameters, *layers, Parameters(seed=secrets.randbits(53)))
         prompts = await self._off_loop(request.prompts, lambda: self._encode(request, parameters))
         samplings = [validate.sampling_for(parameters, request.parameters, len(p.ids), self.info) for p in prompts]
+        validate.check_scoring(parameters, sum(len(prompt.ids) for prompt in prompts), self.config)
         grammars: list[GrammarSpec | None] = []
         for index, prompt in enumerate(prompts):
             # Even finding a cached grammar reads its whole schema, so a batch of texts asks once.

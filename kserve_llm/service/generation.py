@@ -30,7 +30,7 @@ class Timings:
 
 
 class Generation:
-    """Iterate for lists of the chunks that are ready, or `collect`. Either raises `RequestError` if it fails."""
+    """Iterate for lists of the chunks that are ready. That raises `RequestError` if it fails."""
 
     def __init__(
         self,
@@ -162,13 +162,6 @@ class Generation:
         if number not in self._details:
             self._details[number] = asyncio.get_running_loop().run_in_executor(None, build)
         return self._details[number]
-
-    async def collect(self) -> list[Reply]:
-        by_choice: list[list[Chunk]] = [[] for _ in self.choices]
-        async for chunks in self:
-            for chunk in chunks:
-                by_choice[chunk.index].append(chunk)
-        return [reply_of(chunks) for chunks in by_choice]
 
 
 def reply_of(chunks: list[Chunk]) -> Reply:

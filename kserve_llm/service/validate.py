@@ -153,3 +153,10 @@ def sampling_for(parameters: Parameters, asked: Parameters, prompt_tokens: int, 
     values = {name: value for name, value in vars(parameters).items() if value is not None}
     sampling = Sampling(**{name: values[name] for name in values.keys() - {"stop", "truncate"}} | {"max_tokens": most})
     return replace(sampling, top_k=max(0, sampling.top_k), stop_token_ids=frozenset(sampling.stop_token_ids))
+
+
+def check_scoring(parameters: Parameters, prompt_tokens: int, config: Config) -> None:
+    """A prompt's scores come in one piece and are kept to the end, so a stream does not bound them."""
+    if parameters.prompt_logprobs is not None:
+        count, things = prompt_tokens * (1 + parameters.prompt_logprobs), "scored tokens and alternatives"
+        _at_most(count, config.max_reply_tokens, things, "prompt", "--max_reply_tokens")

@@ -144,3 +144,13 @@ def test_drafts_save_steps_where_they_hit_and_stop_where_they_miss(engine):
     assert hitting.steps < 50
     engine.generate([job(0, [1], 400, temperature=100, logit_bias=dict.fromkeys(range(30, 42), 100.0), top_k=12)])
     assert engine.stats().drafted_tokens - hitting.drafted_tokens < 40
+
+
+def test_a_step_keeps_to_its_budget_when_preempted_sequences_come_back(tiny_model):
+    engine = load_engine(tiny_model, max_num_seqs=8, max_num_batched_tokens=2, speculation=False)
+    engine.generate([job(9, prompt(17))])
+    engine.submit([job(index, prompt(17)[:16], 6) for index in range(4)])
+    for sequence in engine.scheduler.waiting:  # as after a preemption: one token drawn, and the rest cached
+        sequence.tokens.append(24)
+    outputs = finish(engine)
+    assert [(each.error, each.finish) for each in outputs if each.error or each.finish] == [(None, "length")] * 4

@@ -12,6 +12,7 @@ from tests.support.server import Server, free_port, serve, wait_for
 
 NGINX = """
 daemon off; master_process off; pid nginx.pid; events {}
+user root root;  # ignored unless it is root already, and then its default group may not exist
 http {
     access_log off;
     client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp; uwsgi_temp_path temp; scgi_temp_path temp;

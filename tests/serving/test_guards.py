@@ -211,7 +211,7 @@ def test_a_reply_that_is_held_whole_is_limited(server, client, stub):
         ("/v1/completions", {"prompt": "a", **many}),
         ("/v1/completions", scored),
         ("/generate", {"inputs": "a", "parameters": tgi}),
-        ("/v2/models/tiny/generate", body("fox " * 300, prompt_logprobs=20)),
+        ("/v2/models/tiny/generate_stream", body("fox " * 300, prompt_logprobs=20)),
     ]:
         response = client.post(client.root + path, json=value)
         assert (response.is_client_error, "--max_reply_tokens" in response.text) == (True, True)
@@ -219,7 +219,7 @@ def test_a_reply_that_is_held_whole_is_limited(server, client, stub):
     assert "--max_reply_tokens" in refusal(lambda: stub.ModelInfer(infer_request(**many), metadata=[*KEYED.items()]))[1]
     wait_until_idle(server)
     assert client.post(f"{client.root}/v1/completions", json=scored | {"stream": True}).text.count("text_offset") == 4
-    assert len(stream(client, "fox " * 300, prompt_logprobs=20)[-1]["details"]["prompt_logprobs"]) == 302
+    assert len(stream(client, "fox " * 200, prompt_logprobs=20)[-1]["details"]["prompt_logprobs"]) == 202
 
 
 def test_a_truncated_prompt_cannot_be_echoed_without_end(client, stub):

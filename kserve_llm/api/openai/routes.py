@@ -31,6 +31,7 @@ ROUTES: list[Route] = [
         request=completions.CompletionRequest,
         response=completions.Completion,
         event=completions.Completion,
+        ends_with_done=True,
     ),
     _route(
         "POST /chat/completions",
@@ -39,6 +40,7 @@ ROUTES: list[Route] = [
         request=chat.ChatRequest,
         response=chat.ChatCompletion,
         event=chat.ChatCompletionChunk,
+        ends_with_done=True,
     ),
     _route(
         "POST /responses",
@@ -57,6 +59,7 @@ ROUTES: list[Route] = [
         _AND_AT_THE_ROOT,
         request=tokens.PromptToTokenize | tgi.TokenizeRequest,
         response=tokens.Tokenized | tgi.TokenizeResponse,
+        error=OPENAI.error_schema | tgi.ErrorResponse,
     ),
     _route(
         "POST /detokenize",
