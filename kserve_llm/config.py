@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from kserve_llm.errors import StartupError
 
@@ -21,7 +21,7 @@ def parse_size(size: int | str) -> int:
 
 def _setting(default: T, text: str, **rules: Any) -> T:
     """Rules: `choices`, `minimum`, `maximum`, and `size` for a number of bytes."""
-    return cast(T, field(default_factory=lambda: default, metadata={"help": text, "default": default, **rules}))
+    return field(default_factory=lambda: default, metadata={"help": text, "default": default, **rules})
 
 
 def _limit(default: int, text: str, **rules: Any) -> int:

@@ -72,7 +72,7 @@ class Scheduler:
             sequence.published = full
 
     def _decode(self) -> list[Span]:
-        spans = []
+        spans: list[Span] = []
         for sequence in list(self.running):
             if len(spans) == self._info.max_num_batched_tokens:
                 break

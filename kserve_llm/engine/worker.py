@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from kserve_llm.engine.channel import HEADER, HEARTBEAT, LogLine, frame
 from kserve_llm.errors import InvalidRequest, StartupError
+from kserve_llm.runtime.hardware import return_freed_memory
 from kserve_llm.types import AdapterLoaded, Cancel, DropAdapter, LoadAdapter, Step, Submit
 
 logger = logging.getLogger("kserve_llm.engine")
@@ -68,6 +69,7 @@ class Worker:
 
     def serve(self) -> NoReturn:
         engine, inbox = self.engine, self._link.inbox
+        return_freed_memory()
         gc.freeze()  # a full collection over torch's objects would pause every stream
         steps, wait = 0, HEARTBEAT
         while True:

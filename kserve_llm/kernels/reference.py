@@ -35,6 +35,7 @@ class ReferenceLinear:
     def __init__(self, weight: Tensor, bias: Tensor | None, int8: bool) -> None:
         self.out_features, self.in_features = weight.shape
         self.dtype, self.bias = weight.dtype, bias
+        self.scales: Tensor | None
         self.weight, self.scales = quantize_int8(weight) if int8 else (weight, None)
         self.nbytes = sum(part.nbytes for part in (self.weight, self.scales, bias) if part is not None)
 

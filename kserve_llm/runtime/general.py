@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
-from transformers.quantizers import AutoHfQuantizer
+from transformers.quantizers.auto import AutoHfQuantizer
 
 from kserve_llm.config import EngineConfig
 from kserve_llm.errors import StartupError
@@ -96,7 +96,7 @@ def _read(folder: Path, hf_config: Any, config: EngineConfig, kernels: Kernels) 
         torch.manual_seed(0)
         with kernels.device:
             return AutoModelForCausalLM.from_config(hf_config, **options).eval().requires_grad_(False)
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         folder,
         config=hf_config,
         device_map=kernels.device,
@@ -105,6 +105,7 @@ def _read(folder: Path, hf_config: Any, config: EngineConfig, kernels: Kernels) 
         output_loading_info=True,
         **options,
     )
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise StartupError(f"{config.source} lacks {len(missing)} of the model's weights, such as {missing[0]}")
     for key, found, wanted in sorted(report["mismatched_keys"]):

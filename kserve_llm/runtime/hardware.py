@@ -1,5 +1,8 @@
 """The cores and memory that this process may use, by cgroup v1 or v2. This imports no torch."""
 
+import contextlib
+import ctypes
+import gc
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -67,3 +70,10 @@ def _number(file: Path) -> int | None:
 def _table(file: Path) -> dict[str, int]:
     rows = (line.split() for line in _text(file).splitlines())
     return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what loading freed, which is hundreds of MB."""
+    gc.collect()
+    with contextlib.suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)

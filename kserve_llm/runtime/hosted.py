@@ -1,7 +1,7 @@
 """A transformers model on our matmul, entered after its embedding and left before its head."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -97,12 +97,13 @@ class HostedModel:
         self._embed = embedding.forward
         embedding.forward, head.forward = self._enter, self._leave  # type: ignore[method-assign, assignment]
 
-        self.sites: dict[str, Site] = {}
+        sites: dict[str, Site] = {}
+        self.sites: Mapping[str, Site] = sites
         for module, name in names.items():
             if _is_plain_linear(module) and module.weight.dtype == kernels.dtype:
                 linear = self._adopt(module, int8 and not _ROUTERS & {*name.split(".")[-2:]})
                 projection, width, height = Projection(linear), linear.in_features, linear.out_features
-                self.sites[name] = Site(projection, width, height, slice(0, width), (slice(0, height),), 0, module.bias)
+                sites[name] = Site(projection, width, height, slice(0, width), (slice(0, height),), 0, module.bias)
                 module.forward = partial(self._project, name, projection)
         kept = [tensor for tensor in (*model.parameters(), *model.buffers()) if not isinstance(tensor, _StandIn)]
         if kernels.device.type == "cpu":

@@ -44,7 +44,8 @@ class Metrics:
             series.labels(model)
         for reason in (*FinishReason, "cancelled", "error"):
             _FINISHED.labels(model, reason)
-        for kind in (RequestError, *RequestError.__subclasses__()):
+        kinds: list[type[RequestError]] = [RequestError, *RequestError.__subclasses__()]
+        for kind in kinds:
             _ERRORS.labels(model, kind.error_type)
         _COLLECTOR.models[model] = self
 

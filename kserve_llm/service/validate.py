@@ -151,7 +151,8 @@ def sampling_for(parameters: Parameters, asked: Parameters, prompt_tokens: int, 
         raise InvalidRequest(message, field=field, code="context_length_exceeded")
     most = left if parameters.max_tokens is None else min(left, max(needed, parameters.max_tokens))
     values = {name: value for name, value in vars(parameters).items() if value is not None}
-    sampling = Sampling(**{name: values[name] for name in values.keys() - {"stop", "truncate"}} | {"max_tokens": most})
+    values["max_tokens"] = most
+    sampling = Sampling(**{name: values[name] for name in values.keys() - {"stop", "truncate"}})
     return replace(sampling, top_k=max(0, sampling.top_k), stop_token_ids=frozenset(sampling.stop_token_ids))
 
 
