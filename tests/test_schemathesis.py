@@ -23,7 +23,7 @@ def server(tiny_model):
 @pytest.mark.parametrize("spec", sorted((ROOT / "openapi").iterdir()), ids=lambda path: path.stem)
 def test_made_up_requests(server, spec, tmp_path):
     command = [Path(sys.executable).with_name("schemathesis"), "run", spec, "--url", server.url, "--checks", CHECKS]
-    command += ["--max-examples", "25", "--seed", "1", "--phases", "fuzzing", "--suppress-health-check", "all"]
+    command += ["--max-examples", "80", "--seed", "1", "--phases", "fuzzing", "--suppress-health-check", "all"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-2000:]
     assert "Traceback" not in server.log()
