@@ -1,6 +1,7 @@
 """Fixtures that every area shares. Nothing here imports the web stack, which a GPU machine may lack."""
 
 import os
+import socket
 from pathlib import Path
 
 import pytest
@@ -35,3 +36,18 @@ def tiny_server(tiny_model):
 def smol_server():
     with serve(SMOL, "--kv_cache_size", "1Gi", name="smol") as server:
         yield server
+
+
+@pytest.fixture
+def only_loopback(monkeypatch):
+    """Some clients look a model up on the hub, whatever URL they were given."""
+    resolve = socket.getaddrinfo
+
+    def resolve_loopback(host, *args, **kwargs):
+        if host not in ("127.0.0.1", b"127.0.0.1"):
+            raise socket.gaierror(f"tests reach only loopback, not {host}")
+        return resolve(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve_loopback)
+    monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")
+    monkeypatch.setenv("no_proxy", "*")

@@ -1,5 +1,4 @@
 import os
-import socket
 from pathlib import Path
 
 import pytest
@@ -10,17 +9,8 @@ os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # or importing litellm fetc
 
 
 @pytest.fixture(autouse=True)
-def only_loopback(monkeypatch):
-    """Clients may try to reach their makers."""
-    resolve = socket.getaddrinfo
-
-    def resolve_loopback(host, *args, **kwargs):
-        if host not in ("127.0.0.1", b"127.0.0.1"):
-            raise socket.gaierror(f"tests reach only loopback, not {host}")
-        return resolve(host, *args, **kwargs)
-
-    monkeypatch.setattr(socket, "getaddrinfo", resolve_loopback)
-    monkeypatch.setenv("no_proxy", "*")
+def _offline_clients(only_loopback):
+    """Every test here has a client that may try to reach its makers."""
 
 
 @pytest.fixture(scope="session")

@@ -5,14 +5,15 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from kserve_llm.api.adapter_fields import AdapterFields
-from kserve_llm.api.body import Answer, Float, Int, Schema
+from kserve_llm.api.body import Answer, Int, Schema
 from kserve_llm.api.constraints import ConstraintFields
+from kserve_llm.api.sampling_fields import SamplingFields
 from kserve_llm.types import FinishReason
 
 Count = Annotated[Int, Field(ge=1)]
 
 
-class GenerateParameters(AdapterFields, ConstraintFields):
+class GenerateParameters(AdapterFields, ConstraintFields, SamplingFields):
     """How to generate, and what to return."""
 
     max_tokens: Count | None = None
@@ -21,44 +22,10 @@ class GenerateParameters(AdapterFields, ConstraintFields):
     """OpenAI's name for max_tokens, over which it wins."""
     max_new_tokens: Count | None = None
     """TGI's name for max_tokens, over which it wins."""
-    min_tokens: Int | None = None
-    """Tokens to generate before the reply may end."""
-    temperature: Float | None = None
-    """Divides the logits. 0 is greedy, and the default is 1."""
-    top_p: Float | None = None
-    """Draw from the likeliest tokens that together have this probability."""
-    top_k: Int | None = None
-    """Draw from this many of the likeliest tokens. 0 and -1 turn it off."""
-    min_p: Float | None = None
-    """Leave out tokens less likely than this share of the likeliest."""
-    typical_p: Float | None = None
-    """Draw from the most typical tokens that together have this probability."""
-    seed: Int | None = None
-    """Makes sampling repeatable."""
-    stop: str | list[str] | None = None
-    """Strings that end the reply. They are cut from it."""
-    stop_token_ids: list[Int] | None = None
-    """Tokens that end the reply."""
-    include_stop_str_in_output: bool = False
-    """Keep the stop string in the reply."""
-    ignore_eos: bool | None = None
-    """Go on past the model's end-of-sequence tokens."""
-    repetition_penalty: Float | None = None
-    """Above 1, makes the tokens of the prompt and the reply less likely."""
-    presence_penalty: Float | None = None
-    """Taken from the logit of each token that the reply has."""
-    frequency_penalty: Float | None = None
-    """Taken from a token's logit for each time that the reply has it."""
-    logit_bias: dict[Int, Float] | None = None
-    """From token ids to what is added to their logits, -100 to 100."""
     truncate: Int | None = None
     """Keep this many of the prompt's last tokens. -1 keeps what fits."""
     truncate_prompt_tokens: Int | None = None
     """vLLM's name for truncate."""
-    add_special_tokens: bool | None = None
-    """Add the tokenizer's own marks, such as BOS, to the prompt. The default is true."""
-    skip_special_tokens: bool = True
-    """Leave special tokens out of the text."""
     n: Int = 1
     """Replies for each prompt. Only infer can return more than one."""
     details: bool = False
