@@ -75,7 +75,7 @@ def report(workload: str, medians: dict[str, dict], limits: tuple[float, float])
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("workloads", nargs="*", default=list(LLAMA_FLAGS))
+    parser.add_argument("workloads", nargs="*", default=list(LLAMA_FLAGS), help="as NAME, or NAME:ROUNDS")
     parser.add_argument("--llama_server", required=True)
     parser.add_argument("--gguf", required=True)
     parser.add_argument("--llama_flags", help="in place of the best known for each workload")
@@ -88,9 +88,9 @@ def main() -> None:
     gigabytes, gigaflops = measure_limits()
     print(f"This machine reads {gigabytes:.1f} GB/s and multiplies {gigaflops:.0f} GFLOP/s")
     runners, panels = contenders(args), {}
-    for workload in args.workloads:
+    for workload, _, count in (each.partition(":") for each in args.workloads):
         rounds: dict[str, list[dict]] = {}
-        for _ in range(args.rounds):
+        for _ in range(int(count or args.rounds)):
             for name, run in runners.items():
                 if figures := run(workload):
                     rounds.setdefault(name, []).append(figures)

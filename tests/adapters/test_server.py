@@ -2,16 +2,16 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import openai
 import psutil
 import pytest
 import torch
-import tritonclient.grpc
-import tritonclient.http
-from tritonclient.utils import InferenceServerException
 
 from tests.adapters.hub import mock_hub
 from tests.support.adapters import CONFIG, WEIGHTS, peft_model, save_variant
@@ -222,20 +222,19 @@ def test_vllms_routes(http, expected, root, tmp_path, adapter):
     assert [response.status_code for response in unloads] == [200, 404, 403]
 
 
-@pytest.mark.parametrize("protocol", [tritonclient.http, tritonclient.grpc], ids=["http", "grpc"])
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
 def test_the_repository_routes(http, server, protocol):
-    address = server.grpc if protocol is tritonclient.grpc else server.url.removeprefix("http://")
-    client = protocol.InferenceServerClient(address)
-    client.load_model("one")
-    resident = server.metric("kserve_llm_resident_adapters")
-    client.unload_model("one")
-    assert server.metric("kserve_llm_resident_adapters") == resident - 1
-    client.load_model("one")
-    assert server.metric("kserve_llm_resident_adapters") == resident
-    with pytest.raises(InferenceServerException, match="cannot be unloaded"):
-        client.unload_model("tiny")
-    with pytest.raises(InferenceServerException, match="there is no adapter"):
-        client.load_model("three")
+    def resident_after(*call):
+        address = server.grpc if protocol == "grpc" else server.url.removeprefix("http://")
+        script = Path(__file__).with_name("triton_repository.py")
+        subprocess.run([sys.executable, script, protocol, address, *call], check=True)
+        return server.metric("kserve_llm_resident_adapters")
+
+    resident = resident_after("load", "one")
+    assert resident_after("unload", "one") == resident - 1
+    assert resident_after("load", "one") == resident
+    assert resident_after("unload", "tiny", "cannot be unloaded") == resident
+    assert resident_after("load", "three", "there is no adapter") == resident
     assert ask(http).is_success
 
 
