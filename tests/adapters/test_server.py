@@ -12,6 +12,7 @@ import openai
 import psutil
 import pytest
 import torch
+import tritonclient.http
 
 from tests.adapters.hub import mock_hub
 from tests.support.adapters import CONFIG, WEIGHTS, peft_model, save_variant
