@@ -38,7 +38,11 @@ def llama_cpp(program: str, gguf: str, flags: list[str]) -> Iterator[Server]:
 def memory_mb(pid: int) -> int:
     """Summed PSS of a process and its children, so that what they share counts once."""
     root = psutil.Process(pid)
-    return round(sum(each.memory_full_info().pss for each in [root, *root.children(recursive=True)]) / 1e6)
+    total = root.memory_full_info().pss
+    for child in root.children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):  # each constraint compiles in a short-lived one
+            total += child.memory_full_info().pss
+    return round(total / 1e6)
 
 
 @contextlib.contextmanager

@@ -132,7 +132,7 @@ class Grammars:
         return guide
 
     def vocabulary(self) -> LLTokenizer:
-        """Loaded on first use. That holds the GIL, for a time in proportion to the vocabulary's size."""
+        """Loading holds the GIL, for a time in proportion to the vocabulary's size, so a server asks at start-up."""
         with self._loading:
             if self._vocabulary is None:
                 from transformers import AutoTokenizer
