@@ -20,7 +20,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from kserve_llm.config import EngineConfig
 from kserve_llm.engine.loop import Engine
-from kserve_llm.runtime.loader import load_runner
+from kserve_llm.runtime.start import load_runner
 from kserve_llm.types import Job, Sampling
 
 FIELDS = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")

@@ -20,9 +20,9 @@ from transformers import AutoTokenizer
 
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.sampling.grammar import Grammars
-from kserve_llm.service.compiler import Compiler
-from kserve_llm.service.reply import Reasoning
+from kserve_llm.service.constraints.compiler import Compiler
 from kserve_llm.service.request import Constraint
+from kserve_llm.service.text.reply import Reasoning
 from kserve_llm.types import GrammarSpec
 
 

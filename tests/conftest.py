@@ -51,3 +51,23 @@ def only_loopback(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", resolve_loopback)
     monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")
     monkeypatch.setenv("no_proxy", "*")
+
+
+@pytest.fixture(scope="session")
+def adapter(tiny_model, tmp_path_factory):
+    """Of rank 4 on every linear layer of the tiny model. Tests copy it, and never change it."""
+    from tests.support.adapters import save_adapter
+
+    return save_adapter(tiny_model, tmp_path_factory.mktemp("adapter"))
+
+
+@pytest.fixture(scope="session")
+def kits(tmp_path_factory):
+    from tests.support.grammars import Kit
+
+    return {markers: Kit(tmp_path_factory.mktemp(markers), markers) for markers in ("text", "added", "special")}
+
+
+@pytest.fixture(scope="session")
+def kit(kits):
+    return kits["text"]

@@ -5,9 +5,9 @@ from typing import Any, Literal
 from pydantic import Field
 from starlette.responses import PlainTextResponse, Response
 
-from kserve_llm.api.body import Answer, Model, Schema
+from kserve_llm.api.http.body import Answer, Model, Schema
+from kserve_llm.api.http.routing import Call, Route
 from kserve_llm.api.openai.replies import OPENAI
-from kserve_llm.api.routing import Call, Route
 from kserve_llm.api.v2.routes import V2
 from kserve_llm.errors import Forbidden, InvalidRequest
 from kserve_llm.service.catalog import Catalog

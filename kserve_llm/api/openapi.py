@@ -11,8 +11,8 @@ from typing import Any, get_args
 from pydantic import TypeAdapter
 from starlette.routing import compile_path
 
-from kserve_llm.api.app import ROUTES
-from kserve_llm.api.routing import Route
+from kserve_llm.api.http.routing import Route
+from kserve_llm.api.routes import ROUTES
 
 _PATH_PARAMETERS = {
     "name": "The name of a model, or of an adapter.",

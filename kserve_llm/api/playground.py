@@ -8,8 +8,8 @@ from importlib import resources
 
 from starlette.responses import HTMLResponse
 
+from kserve_llm.api.http.routing import Call, Route
 from kserve_llm.api.openai.replies import OPENAI
-from kserve_llm.api.routing import Call, Route
 from kserve_llm.errors import NotFound
 
 

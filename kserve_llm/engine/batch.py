@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from kserve_llm.engine.scheduler import Span
-from kserve_llm.runtime.base import Batch
+from kserve_llm.models.batch import Batch
 from kserve_llm.types import BLOCK_SIZE
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from kserve_llm.kernels.base import Layout, Segments
-from kserve_llm.runtime.base import Batch, Ints
-from kserve_llm.runtime.network import Inputs
+from kserve_llm.models.batch import Batch, Ints
+from kserve_llm.models.network import Inputs
 from kserve_llm.types import BLOCK_SIZE
 
 

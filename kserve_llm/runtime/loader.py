@@ -11,34 +11,25 @@ import torch
 from kserve_llm.config import EngineConfig
 from kserve_llm.errors import StartupError
 from kserve_llm.kernels.select import select_kernels
-from kserve_llm.runtime import model_config, sizing
-from kserve_llm.runtime.architecture import Architecture, NotFused, read_architecture
-from kserve_llm.runtime.base import Runner
-from kserve_llm.runtime.checkpoint import Checkpoint, RandomWeights
-from kserve_llm.runtime.decoder import Decoder
-from kserve_llm.runtime.files import fetch_model, one_line, weight_files
-from kserve_llm.runtime.hardware import cpu_count, format_size
-from kserve_llm.runtime.network import Network
-from kserve_llm.runtime.ranks import Rank
+from kserve_llm.models import config as model_config
+from kserve_llm.models.fused.decoder import Decoder
+from kserve_llm.models.fused.families import Architecture, NotFused, read_architecture
+from kserve_llm.models.network import Network
+from kserve_llm.models.ranks import Rank
+from kserve_llm.models.weights.checkpoint import Checkpoint, RandomWeights
+from kserve_llm.runtime import sizing
 from kserve_llm.runtime.runner import LocalRunner
 from kserve_llm.runtime.stepper import Stepper, probe_batch
+from kserve_llm.storage.model import fetch_model, one_line, weight_files
+from kserve_llm.system.hardware import cpu_count, format_size
 from kserve_llm.types import BLOCK_SIZE, ModelInfo
 
 if TYPE_CHECKING:
-    from kserve_llm.runtime.lora import Adapters
+    from kserve_llm.runtime.lora.adapters import Adapters
 
 logger = logging.getLogger(__name__)
 
 _SAMPLER_COPIES = 20  # of a step's logits: typical_p, which sorts twice, holds 17 at its peak
-
-
-def load_runner(config: EngineConfig, progress: Callable[[str], None] = logger.info) -> Runner:
-    loader = Loader(config, Rank(0, config.tensor_parallel_size), progress)
-    if config.tensor_parallel_size > 1:
-        from kserve_llm.runtime.parallel import ParallelRunner
-
-        return ParallelRunner(loader)
-    return loader.make_runner(loader.read_network())
 
 
 class Loader:
@@ -70,7 +61,7 @@ class Loader:
         checkpoint, self._checkpoint = self._checkpoint, None  # pickled weights stay mapped while it lives
         with _memory_errors(self.device):
             if self._architecture is None:
-                from kserve_llm.runtime.general import load_general
+                from kserve_llm.models.hf.general import load_general
 
                 del checkpoint
                 return load_general(self.folder, self._hf_config, self.config, self._kernels)
@@ -84,7 +75,7 @@ class Loader:
         with _memory_errors(self.device):
             adapters = None
             if config.serves_adapters:
-                from kserve_llm.runtime.lora import Adapters
+                from kserve_llm.runtime.lora.adapters import Adapters
 
                 adapters = Adapters(network, kernels, config, self.folder)
             spare = rank.least(self._spare_after_a_step(network, adapters), self.device)

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from kserve_llm.errors import InvalidRequest
-from kserve_llm.runtime.base import Batch
-from kserve_llm.runtime.network import Network
+from kserve_llm.models.batch import Batch
+from kserve_llm.models.network import Network
 from kserve_llm.runtime.stepper import Stepper
 from kserve_llm.types import AdapterSpec, ModelInfo
 
 if TYPE_CHECKING:
-    from kserve_llm.runtime.lora import Adapters
+    from kserve_llm.runtime.lora.adapters import Adapters
 
 _WARM_UP_ROWS = (1, 64, 256)  # one for each of the Triton matmul's tiles
 

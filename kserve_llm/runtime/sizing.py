@@ -7,8 +7,8 @@ import torch
 
 from kserve_llm.config import EngineConfig
 from kserve_llm.errors import StartupError
-from kserve_llm.runtime.hardware import format_size, free_memory
-from kserve_llm.runtime.ranks import Rank
+from kserve_llm.models.ranks import Rank
+from kserve_llm.system.hardware import format_size, free_memory
 from kserve_llm.types import BLOCK_SIZE
 
 logger = logging.getLogger(__name__)

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from kserve_llm.kernels.reference import Kernels
-from kserve_llm.runtime.base import Batch
+from kserve_llm.models.batch import Batch
+from kserve_llm.models.network import Inputs, Network
+from kserve_llm.models.ranks import Rank
 from kserve_llm.runtime.buffers import InputBuffers, Shape
-from kserve_llm.runtime.files import one_line
-from kserve_llm.runtime.network import Inputs, Network
-from kserve_llm.runtime.ranks import Rank
+from kserve_llm.storage.model import one_line
 from kserve_llm.types import BLOCK_SIZE
 
 if TYPE_CHECKING:
-    from kserve_llm.runtime.lora import Adapters
+    from kserve_llm.runtime.lora.adapters import Adapters
 
 logger = logging.getLogger(__name__)
 

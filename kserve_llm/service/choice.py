@@ -1,10 +1,10 @@
 """One choice of a reply: the engine's outputs in, chunks out."""
 
-from kserve_llm.service.detokenize import Detokenizer, StopStrings
-from kserve_llm.service.prompt import Encoded
-from kserve_llm.service.reply import ReplyReader
 from kserve_llm.service.request import Chunk, Parameters, Request
-from kserve_llm.service.vocabulary import Vocabulary
+from kserve_llm.service.text.detokenize import Detokenizer, StopStrings
+from kserve_llm.service.text.prompt import Encoded
+from kserve_llm.service.text.reply import ReplyReader
+from kserve_llm.service.text.vocabulary import Vocabulary
 from kserve_llm.types import FinishReason, Job, Output, ScoredToken
 
 

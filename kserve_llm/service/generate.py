@@ -12,18 +12,18 @@ from enum import StrEnum
 from typing import Any, TypeVar
 
 from kserve_llm.config import Config
-from kserve_llm.engine.process import EngineProcess
+from kserve_llm.engine.process.handle import EngineProcess
 from kserve_llm.errors import DeadlineExceeded, InvalidRequest, Overloaded, RequestError, Unavailable
-from kserve_llm.runtime.files import fetch_model
 from kserve_llm.sampling.processors import Processors
 from kserve_llm.service import validate
-from kserve_llm.service.adapters import AdapterStore
+from kserve_llm.service.adapters.store import AdapterStore
 from kserve_llm.service.choice import Choice
-from kserve_llm.service.constraints import Constraints
+from kserve_llm.service.constraints.cache import Constraints
 from kserve_llm.service.generation import Generation
 from kserve_llm.service.metrics import Metrics
-from kserve_llm.service.prompt import Encoded, Prompts, load_tokenizer
 from kserve_llm.service.request import Chat, Parameters, Prompt, Request
+from kserve_llm.service.text.prompt import Encoded, Prompts, load_tokenizer
+from kserve_llm.storage.model import fetch_model
 from kserve_llm.types import AdapterLoaded, Cancel, Command, DropAdapter, Event, GrammarSpec, Job, ModelInfo, Submit
 
 logger = logging.getLogger(__name__)

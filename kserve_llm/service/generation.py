@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from kserve_llm.errors import GenerationFailed, RequestError
 from kserve_llm.service.choice import Choice
-from kserve_llm.service.detokenize import describe
 from kserve_llm.service.metrics import Metrics
 from kserve_llm.service.request import Chunk, Parameters, PromptDetails, Reply, Request, ToolCall
-from kserve_llm.service.vocabulary import Vocabulary
+from kserve_llm.service.text.detokenize import describe
+from kserve_llm.service.text.vocabulary import Vocabulary
 from kserve_llm.types import Output, Start
 
 _CHUNKS_A_TURN = 256  # a reader that is far behind catches up without holding the event loop

@@ -10,8 +10,8 @@ import pydantic
 
 from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest, StartupError, excerpt
-from kserve_llm.service.files import text_or_file
 from kserve_llm.service.request import Parameters, Request
+from kserve_llm.storage.text import text_or_file
 from kserve_llm.types import BLOCK_SIZE, ModelInfo, Sampling
 
 _RANGES: dict[str, tuple[float, float]] = {

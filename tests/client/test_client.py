@@ -47,7 +47,12 @@ EVENT = (
 def server(tiny_model, tmp_path_factory):
     adapters = tmp_path_factory.mktemp("adapters")
     save_adapter(tiny_model, adapters / "tuned" / "2", spread=0.3)
-    flags = ["--adapter_dir", adapters, "--enable_adapter_routes", "--logits_processors=tests/tgi/failing.py:Failing"]
+    flags = [
+        "--adapter_dir",
+        adapters,
+        "--enable_adapter_routes",
+        "--logits_processors=tests/api/tgi/failing.py:Failing",
+    ]
     with serve(tiny_model, "--kv_cache_size=64Mi", *flags, env={"KSERVE_LLM_API_KEYS": "key"}) as server:
         yield server
 

@@ -15,7 +15,7 @@ from kserve_llm.engine.loop import Engine
 from kserve_llm.kernels.base import AttentionSpec, Layout, LowRankWeights, Segments
 from kserve_llm.kernels.cuda import load_cuda_kernels, trials
 from kserve_llm.kernels.reference import Kernels
-from kserve_llm.runtime.loader import load_runner
+from kserve_llm.runtime.start import load_runner
 from kserve_llm.sampling.rows import History, Row
 from kserve_llm.sampling.sampler import sample
 from kserve_llm.types import BLOCK_SIZE, Job, Sampling

@@ -199,7 +199,7 @@ def test_random_weights_need_only_the_config(tiny_model, tmp_path):
 def test_the_fused_path_imports_no_modeling_code(tiny_model):
     script = f"""
 import sys
-import kserve_llm.runtime.files
+import kserve_llm.storage.model
 assert "torch" not in sys.modules
 from tests.support.runner import load
 load({tiny_model!r})

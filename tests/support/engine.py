@@ -2,7 +2,7 @@
 
 from kserve_llm.config import EngineConfig
 from kserve_llm.engine.loop import Engine
-from kserve_llm.runtime.loader import load_runner
+from kserve_llm.runtime.start import load_runner
 from kserve_llm.types import Job, Sampling
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from kserve_llm.config import EngineConfig
-from kserve_llm.runtime.base import Batch
-from kserve_llm.runtime.loader import load_runner
+from kserve_llm.models.batch import Batch
+from kserve_llm.runtime.start import load_runner
 from kserve_llm.types import BLOCK_SIZE
 
 

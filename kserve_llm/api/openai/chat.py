@@ -5,13 +5,13 @@ from typing import Any, Literal, NotRequired
 
 from starlette.responses import Response
 
-from kserve_llm.api.body import Int
+from kserve_llm.api.http.body import Int
+from kserve_llm.api.http.routing import Call
+from kserve_llm.api.http.sse import EventStream
 from kserve_llm.api.openai import replies
 from kserve_llm.api.openai.fields import ChoiceFields, Off
 from kserve_llm.api.openai.messages import ConversationFields
 from kserve_llm.api.openai.replies import PromptLogprobs, Shape, TokenLogprob, Usage
-from kserve_llm.api.routing import Call
-from kserve_llm.api.sse import EventStream
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.service.request import Chunk, Reply, Token, ToolDelta
 

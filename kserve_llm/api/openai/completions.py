@@ -6,12 +6,12 @@ from typing import Literal, NotRequired
 
 from starlette.responses import Response
 
-from kserve_llm.api.body import Int
+from kserve_llm.api.http.body import Int
+from kserve_llm.api.http.routing import Call
+from kserve_llm.api.http.sse import EventStream
 from kserve_llm.api.openai import replies
 from kserve_llm.api.openai.fields import ChoiceFields
 from kserve_llm.api.openai.replies import PromptLogprobs, Shape, Usage, token_name
-from kserve_llm.api.routing import Call
-from kserve_llm.api.sse import EventStream
 from kserve_llm.service.request import Chunk, Parameters, Prompt, Reply, Token
 
 

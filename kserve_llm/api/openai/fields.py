@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from kserve_llm.api.body import Int, Schema
-from kserve_llm.api.constraints import ConstraintFields
-from kserve_llm.api.sampling_fields import SamplingFields
+from kserve_llm.api.fields.constraints import ConstraintFields
+from kserve_llm.api.fields.sampling import SamplingFields
+from kserve_llm.api.http.body import Int, Schema
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.service.catalog import Target
 from kserve_llm.service.request import Parameters, Prompt, Request

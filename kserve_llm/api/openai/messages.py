@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from kserve_llm.api.body import Int, Schema
+from kserve_llm.api.http.body import Int, Schema
 from kserve_llm.service.request import Chat, Message, Tool, ToolCall
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]

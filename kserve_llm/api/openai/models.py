@@ -3,8 +3,8 @@
 import time
 from typing import Literal
 
+from kserve_llm.api.http.routing import Call
 from kserve_llm.api.openai.replies import Shape
-from kserve_llm.api.routing import Call
 from kserve_llm.service.generate import Service
 
 _STARTED = int(time.time())

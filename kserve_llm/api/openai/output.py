@@ -2,8 +2,8 @@
 
 from typing import Any, Literal, NotRequired
 
+from kserve_llm.api.http.sse import event
 from kserve_llm.api.openai.replies import Shape, TokenLogprob, new_id, token_logprob
-from kserve_llm.api.sse import event
 from kserve_llm.service.generation import Generation
 from kserve_llm.service.request import Chunk
 from kserve_llm.types import FinishReason

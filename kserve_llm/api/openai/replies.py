@@ -11,11 +11,11 @@ from pydantic import ConfigDict, with_config
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
-from kserve_llm.api import large
-from kserve_llm.api.body import Answer
+from kserve_llm.api.http import large
+from kserve_llm.api.http.body import Answer
+from kserve_llm.api.http.routing import Dialect, json_response
+from kserve_llm.api.http.sse import DONE, EventStream, event
 from kserve_llm.api.openai.fields import StreamOptions
-from kserve_llm.api.routing import Dialect, json_response
-from kserve_llm.api.sse import DONE, EventStream, event
 from kserve_llm.config import Config
 from kserve_llm.errors import RequestError
 from kserve_llm.service.generation import Generation, reply_of

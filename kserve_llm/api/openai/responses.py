@@ -8,14 +8,14 @@ from typing import Annotated, Any, Literal
 from pydantic import Discriminator, Field, Tag
 from starlette.responses import Response
 
-from kserve_llm.api.body import Int, Schema
-from kserve_llm.api.constraints import constraint_from_format
+from kserve_llm.api.fields.constraints import constraint_from_format
+from kserve_llm.api.http.body import Int, Schema
+from kserve_llm.api.http.routing import Call, json_response
+from kserve_llm.api.http.sse import EventStream
 from kserve_llm.api.openai.fields import GenerationFields, Off
 from kserve_llm.api.openai.messages import Content, FunctionDefinition, template_role, text_of
 from kserve_llm.api.openai.output import ModelResponse, Output
 from kserve_llm.api.openai.replies import new_id
-from kserve_llm.api.routing import Call, json_response
-from kserve_llm.api.sse import EventStream
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.service.generation import Generation
 from kserve_llm.service.request import Chat, Constraint, Message, ToolCall

@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from kserve_llm.api.http.routing import Call, Route
 from kserve_llm.api.openai import chat, completions, models, output, responses, tokens
 from kserve_llm.api.openai.replies import OPENAI
-from kserve_llm.api.routing import Call, Route
 from kserve_llm.api.tgi import schemas as tgi
 
 _AND_AT_THE_ROOT = ("/v1", "/openai/v1", "")

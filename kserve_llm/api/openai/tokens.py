@@ -4,11 +4,11 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from kserve_llm.api import large
-from kserve_llm.api.body import Int, Schema
+from kserve_llm.api.http import large
+from kserve_llm.api.http.body import Int, Schema
+from kserve_llm.api.http.routing import Call
 from kserve_llm.api.openai.messages import ChatMessage, ConversationFields
 from kserve_llm.api.openai.replies import Shape
-from kserve_llm.api.routing import Call
 from kserve_llm.api.tgi import routes as tgi
 from kserve_llm.errors import InvalidRequest
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from kserve_llm.api.sse import event
+from kserve_llm.api.http.sse import event
 from kserve_llm.api.tgi.schemas import GenerateParameters, GenerateRequest
 from kserve_llm.service.generation import Generation, reply_of
 from kserve_llm.service.request import Chunk, Reply, Token

@@ -7,9 +7,9 @@ from typing import Any
 
 from starlette.responses import Response
 
-from kserve_llm.api import large
-from kserve_llm.api.routing import Call, Dialect, Route, error_response, json_response
-from kserve_llm.api.sse import EventStream
+from kserve_llm.api.http import large
+from kserve_llm.api.http.routing import Call, Dialect, Route, error_response, json_response
+from kserve_llm.api.http.sse import EventStream
 from kserve_llm.api.tgi import replies
 from kserve_llm.api.tgi.schemas import (
     ErrorResponse,

@@ -4,9 +4,9 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, RootModel
 
-from kserve_llm.api.adapter_fields import AdapterFields
-from kserve_llm.api.body import Answer, Float, Int, Schema
-from kserve_llm.api.constraints import ConstraintFields
+from kserve_llm.api.fields.adapters import AdapterFields
+from kserve_llm.api.fields.constraints import ConstraintFields
+from kserve_llm.api.http.body import Answer, Float, Int, Schema
 from kserve_llm.types import FinishReason
 
 

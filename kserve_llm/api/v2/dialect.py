@@ -7,8 +7,8 @@ from typing import Any
 
 import orjson
 
-from kserve_llm.api import large
-from kserve_llm.api.body import parse_json, validated
+from kserve_llm.api.http import large
+from kserve_llm.api.http.body import parse_json, validated
 from kserve_llm.api.v2.schemas import GenerateParameters, GenerateRequest
 from kserve_llm.api.v2.tensors import INPUTS, OUTPUTS
 from kserve_llm.config import Config

@@ -7,10 +7,10 @@ from typing import Any
 import orjson
 from starlette.responses import Response
 
-from kserve_llm.api import large
-from kserve_llm.api.body import parse_json, validated
-from kserve_llm.api.routing import Call, Dialect, Route
-from kserve_llm.api.sse import EventStream, event
+from kserve_llm.api.http import large
+from kserve_llm.api.http.body import parse_json, validated
+from kserve_llm.api.http.routing import Call, Dialect, Route
+from kserve_llm.api.http.sse import EventStream, event
 from kserve_llm.api.v2 import schemas, tensors
 from kserve_llm.api.v2.dialect import Translation, stop_reason
 from kserve_llm.errors import InvalidRequest, Unavailable, excerpt

@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from kserve_llm.api.adapter_fields import AdapterFields
-from kserve_llm.api.body import Answer, Int, Schema
-from kserve_llm.api.constraints import ConstraintFields
-from kserve_llm.api.sampling_fields import SamplingFields
+from kserve_llm.api.fields.adapters import AdapterFields
+from kserve_llm.api.fields.constraints import ConstraintFields
+from kserve_llm.api.fields.sampling import SamplingFields
+from kserve_llm.api.http.body import Answer, Int, Schema
 from kserve_llm.types import FinishReason
 
 Count = Annotated[Int, Field(ge=1)]

@@ -1,0 +1,1 @@
+"""What every dialect shares on the wire: bodies, routing, keys, streams and the request log."""

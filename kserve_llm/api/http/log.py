@@ -1,0 +1,117 @@
+"""One log line for each request, REST or gRPC, and with it the error count and the trace."""
+
+import logging
+import re
+import time
+import uuid
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kserve_llm.api.http.tracing import Tracing
+from kserve_llm.errors import InvalidRequest, RequestError
+from kserve_llm.service.catalog import Catalog
+from kserve_llm.service.generation import Generation
+
+logger = logging.getLogger("kserve_llm.requests")
+_UNSAFE = re.compile(r"[^\w.:/=+@-]", re.ASCII)
+_MAX_ID_LENGTH = 128
+_MAX_TEXT_LENGTH = 200
+_COUNTED = ("stop", "stop_token_ids", "logit_bias")  # may be long, or hold the client's text
+
+
+@dataclass
+class Entry:
+    """What is known of one request."""
+
+    method: str
+    path: str
+    headers: Mapping[str, str]
+    probe: bool = False
+    route: str | None = None  # the path's template
+    status: int | str = 499  # until a reply starts: the client left
+    generation: Generation | None = None
+    error: RequestError | None = None
+    abandoned: bool = False
+    started: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        self.id = _UNSAFE.sub("_", self.headers.get("x-request-id", "")[:_MAX_ID_LENGTH]) or uuid.uuid4().hex
+
+
+class RequestLog:
+    def __init__(self, catalog: Catalog, enabled: bool) -> None:
+        self._catalog, self._enabled, self._tracing = catalog, enabled, Tracing.from_environment()
+
+    def write(self, entry: Entry) -> None:
+        generation, error, seconds = entry.generation, entry.error, time.monotonic() - entry.started
+        service = self._catalog.base(generation.model if generation else None) or self._catalog.default
+        if error and not entry.probe:
+            service.metrics.failed(error)
+        level = logging.INFO if self._enabled and not entry.probe else logging.DEBUG
+        traced = self._tracing if not entry.probe else None
+        if not traced and not logger.isEnabledFor(level):
+            return
+        fields: dict[str, Any] = {"request_id": entry.id, "method": entry.method}
+        fields |= {"route": entry.path[:_MAX_TEXT_LENGTH], "status": entry.status, "total_ms": _ms(seconds)}
+        if generation:
+            fields |= _generation_fields(generation)
+        if entry.abandoned:
+            fields["client_left"] = True
+        if error:
+            fields["error_type"] = error.error_type
+            if service.config.log_text or not isinstance(error, InvalidRequest):  # it may quote the prompt
+                fields["error"] = str(error)
+            elif error.field:
+                fields["error_field"] = error.field[:_MAX_TEXT_LENGTH]
+        if traced:
+            name = f"{entry.method} {entry.route}" if entry.route else entry.method
+            fields["trace_id"] = traced.record(name, entry.headers, seconds, fields, generation, error)
+        if generation and service.config.log_text:
+            prompts = [choice.prompt for choice in generation.choices[:: generation.request.n]]
+            fields["prompts"] = [prompt.ids if prompt.text is None else prompt.text for prompt in prompts]
+            fields["outputs"] = generation.outputs
+        logger.log(level, "request", extra={"fields": fields})
+
+    def close(self) -> None:
+        if self._tracing:
+            self._tracing.close()
+
+
+def _generation_fields(generation: Generation) -> dict[str, Any]:
+    request, timings = generation.request, generation.timings()
+    parameters: dict[str, Any] = {
+        f"{name}_count" if name in _COUNTED else name: len(value) if name in _COUNTED else value
+        for name, value in vars(generation.parameters).items()
+        if value is not None and name != "seed"
+    }
+    extras = {
+        "choices": len(generation.choices) if len(generation.choices) > 1 else None,
+        "adapters": [ref.name + (f"/{ref.version}" if ref.version else "") for ref in request.adapters],
+        "constraint": request.constraint and request.constraint.kind,
+        "logits_processors": [spec.name for spec in request.processors],
+    }
+    return {
+        "model": generation.model,
+        "parameters": parameters | {name: value for name, value in extras.items() if value},
+        "seed": generation.seed,
+        "prompt_tokens": generation.prompt_tokens,
+        "cached_tokens": generation.cached_tokens,
+        "generated_tokens": generation.completion_tokens,
+        "finish_reason": _tally([choice.finish or "unfinished" for choice in generation.choices]),
+        "validation_ms": _ms(timings.validation),
+        "queue_ms": _ms(timings.queue),
+        "inference_ms": _ms(timings.inference),
+        "per_token_ms": _ms(timings.per_token),
+    }
+
+
+def _tally(reasons: Sequence[str]) -> str:
+    if len(reasons) == 1:
+        return str(reasons[0])
+    return "+".join(f"{reason}:{count}" for reason, count in Counter(reasons).items())
+
+
+def _ms(seconds: float) -> float:
+    return round(seconds * 1000, 2)

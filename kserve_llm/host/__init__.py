@@ -1,0 +1,1 @@
+"""The command line, the `kserve.Model` and the app: starting, serving and draining."""

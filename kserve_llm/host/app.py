@@ -1,0 +1,243 @@
+"""The middleware that puts our routes in front of KServe's own routes."""
+
+import re
+from collections.abc import Awaitable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import kserve
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import compile_path
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from timing_asgi import TimingMiddleware  # type: ignore[import-untyped]
+
+from kserve_llm.api.http.access import ApiKeys
+from kserve_llm.api.http.body import check_depth
+from kserve_llm.api.http.log import Entry, RequestLog
+from kserve_llm.api.http.routing import CALL, Call, Dialect, Endpoint, Route, error_response, public_error
+from kserve_llm.api.openai.replies import OPENAI
+from kserve_llm.api.routes import ROUTES
+from kserve_llm.api.v2 import routes as v2
+from kserve_llm.errors import InvalidRequest, NotFound, RequestError, Unauthorized, excerpt
+from kserve_llm.service.catalog import Catalog
+from kserve_llm.service.generate import Service
+
+_PROBES = ("/", "/health", "/ping", "/metrics", "/v2/health/live", "/v2/health/ready")
+_MODEL_PROBE = re.compile(r"/v2/models/(.+?)(?:/versions/([^/]+))?/ready")
+
+
+class MethodNotAllowed(InvalidRequest):
+    status = 405
+
+
+@dataclass
+class _Resource:
+    template: str
+    pattern: re.Pattern[str]
+    routes: dict[str, Route] = field(default_factory=dict)  # by method
+
+
+def _resources() -> list[_Resource]:
+    found: dict[str, _Resource] = {}
+    for route in ROUTES:
+        for path in route.paths:
+            pattern, template, _ = compile_path(path)
+            resource = found.setdefault(path, _Resource(template, re.compile(pattern.pattern, re.DOTALL)))
+            resource.routes[route.method] = route
+    # A name may hold slashes, so the path with the most fixed text is tried first.
+    return sorted(found.values(), key=lambda resource: -len(re.sub(r"{.*?}", "", resource.template)))
+
+
+_RESOURCES = _resources()
+
+
+def _match(scope: Scope) -> tuple[_Resource | None, dict[str, str]]:
+    path = scope["path"].rstrip("/") or "/"
+    for resource in _RESOURCES:
+        if match := resource.pattern.fullmatch(path):
+            return resource, match.groupdict()
+    return None, {}
+
+
+def _dialect(scope: Scope) -> Dialect:
+    """Whose shape an error takes, where no route of ours answers."""
+    resource, _ = _match(scope)
+    if resource is None and scope["path"].startswith(("/v1/", "/openai/")):
+        return OPENAI
+    if resource is None or scope["path"].endswith((":predict", ":explain")):
+        return v2.V2
+    return resource.routes.get(scope["method"], next(iter(resource.routes.values()))).dialect
+
+
+class Neighbours:
+    """The server's other models, which KServe's own routes go on serving."""
+
+    def __init__(self, registry: kserve.ModelRepository, catalog: Catalog) -> None:
+        self._registry, self._catalog = registry, catalog
+
+    @staticmethod
+    def service_of(model: object) -> Service | None:
+        service = getattr(model, "_service", None)
+        return service if isinstance(service, Service) else None
+
+    def names(self) -> list[str]:
+        return [name for name in self._registry.get_models() if name in self]
+
+    def __contains__(self, name: str) -> bool:
+        model = self._registry.get_model(name)
+        return model is not None and self.service_of(model) is None
+
+    def may_load(self, name: str) -> bool:
+        """A repository that loads models by name keeps the names that cannot be an adapter's."""
+        loads = type(self._registry).load is not kserve.ModelRepository.load
+        return loads and not self._catalog.base(name) and not self._catalog.config.enable_adapter_routes
+
+
+def install(app: FastAPI, catalog: Catalog, neighbours: Neighbours, keys: ApiKeys, log: RequestLog) -> None:
+    """The program's own middleware stays, between the key check and the routes, so it covers ours too."""
+    outer = [Middleware(_Logged, catalog, log)]
+    if origins := [origin.rstrip("/") for service in catalog.services for origin in service.config.cors_origins]:
+        exposed = ["X-Request-Id", "Retry-After"]
+        outer.append(Middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"], expose_headers=exposed))
+    if keys.required:
+        outer.append(Middleware(_Keyed, catalog, keys))
+    theirs = [each for each in app.user_middleware if each.cls is not TimingMiddleware]
+    app.user_middleware = [*outer, *theirs, Middleware(_Routed, catalog, neighbours)]
+    app.add_exception_handler(HTTPException, _stock_refusal)
+    app.add_exception_handler(RequestValidationError, _stock_refusal)
+
+
+def _is_probe(scope: Scope, catalog: Catalog) -> bool:
+    if scope["method"] not in ("GET", "HEAD"):
+        return False
+    model = _MODEL_PROBE.fullmatch(scope["path"])
+    return scope["path"] in _PROBES or bool(model and any(model[1] == each.name for each in catalog.services))
+
+
+@dataclass
+class _Logged:
+    app: ASGIApp
+    catalog: Catalog
+    log: RequestLog
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        entry = Entry(scope["method"], scope["path"], Headers(scope=scope), _is_probe(scope, self.catalog))
+
+        def sending(message: Message) -> Awaitable[None]:  # not a coroutine, as every token passes through
+            if message["type"] == "http.response.start":
+                entry.status = message["status"]
+                headers = [pair for pair in message.get("headers", ()) if pair[0] != b"x-request-id"]
+                message["headers"] = [*headers, (b"x-request-id", entry.id.encode())]
+            return send(message)
+
+        try:
+            await self.app(scope, receive, sending)
+        finally:
+            if call := scope.get(CALL):
+                entry.generation, entry.error, entry.abandoned = call.generation, call.error, call.abandoned
+                entry.route = call.template
+            self.log.write(entry)
+
+
+@dataclass
+class _Keyed:
+    app: ASGIApp
+    catalog: Catalog
+    keys: ApiKeys
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # A browser cannot send a key when it opens a page. The page is static, and asks for one.
+        if scope["type"] == "http" and not _is_probe(scope, self.catalog) and scope["path"] != "/playground":
+            try:
+                self.keys.check(Headers(scope=scope))
+            except Unauthorized as error:
+                scope[CALL] = Call(self.catalog, scope, error=error)
+                return await error_response(_dialect(scope), error)(scope, receive, send)
+        await self.app(scope, receive, send)
+
+
+@dataclass
+class _Routed:
+    app: ASGIApp
+    catalog: Catalog
+    neighbours: Neighbours
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        resource, parameters = _match(scope)
+        route = resource.routes.get("GET" if scope["method"] == "HEAD" else scope["method"]) if resource else None
+        if resource is None or route is None or self._is_theirs(resource.template, parameters):
+            return await self._stock(scope, receive, send)
+        scope["path_params"] = parameters
+        scope[CALL] = Call(self.catalog, scope, template=resource.template, other_models=self.neighbours.names())
+        await Endpoint(route, self.catalog)(scope, receive, send)
+
+    def _is_theirs(self, template: str, parameters: Mapping[str, str]) -> bool:
+        if template == "/v2/health/ready":  # a transformer among them also asks its predictor
+            return bool(self.neighbours.names()) and all(service.ready for service in self.catalog.services)
+        name = parameters.get("name")
+        return name is not None and (
+            name in self.neighbours or (template.endswith("/load") and self.neighbours.may_load(name))
+        )
+
+    async def _stock(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """KServe's own routes, behind our limits, and without its habit of showing exceptions to the client."""
+        call = scope[CALL] = Call(self.catalog, scope)
+        unread, started = True, False
+
+        async def replay() -> Message:
+            nonlocal unread
+            first, unread = unread, False
+            return {"type": "http.request", "body": call.raw} if first else await receive()
+
+        def sending(message: Message) -> Awaitable[None]:
+            nonlocal started
+            started = True
+            return send(message)
+
+        try:
+            await call.read(receive)
+            if not call.abandoned:
+                length = call.headers.get("inference-header-content-length", "")
+                text = call.raw[: int(length[:12])] if length.isdecimal() else call.raw
+                await call.parse(lambda: check_depth(text, self.catalog.config))
+                await self.app(scope, replay, sending)
+        except Exception as error:
+            if started:
+                raise
+            call.error = public_error(error)
+            await error_response(_dialect(scope), call.error)(scope, receive, send)
+
+
+async def _stock_refusal(request: Request, failure: Any) -> Response:
+    """In place of FastAPI's {"detail": ...}, which makes several clients raise KeyError."""
+    scope, error, headers = request.scope, RequestError(""), dict(getattr(failure, "headers", None) or {})
+    resource, _ = _match(scope)
+    unrouted = "endpoint" not in scope
+    if isinstance(failure, RequestValidationError):
+        first = failure.errors()[0]
+        error = InvalidRequest(f"is invalid: {first['msg']}", field=".".join(map(str, first["loc"]))[:200])
+    elif failure.status_code == 405 or (unrouted and resource and request.method not in resource.routes):
+        allowed = {*(resource.routes if resource else ()), *filter(None, headers.get("Allow", "").split(", "))}
+        headers["Allow"] = ", ".join(sorted(allowed))
+        error = MethodNotAllowed(f"{excerpt(scope['path'])} takes {headers['Allow']}, not {request.method}")
+    elif unrouted:
+        error = NotFound(f"there is no route {excerpt(scope['path'])}")
+    else:
+        error = (InvalidRequest if failure.status_code < 500 else RequestError)(str(failure.detail))
+        error.status = failure.status_code
+    scope[CALL].error = error
+    response = error_response(_dialect(scope), error)
+    response.status_code = error.status
+    response.headers.update(headers)
+    return response

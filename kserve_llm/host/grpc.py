@@ -1,0 +1,263 @@
+"""V2 over gRPC, with Triton's stream and repository index, under the same keys, limits and log as REST."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+import kserve
+from google.protobuf.message import DecodeError
+from kserve.model_server import args
+from kserve.protocol.grpc import grpc_predict_v2_pb2 as pb
+from kserve.protocol.grpc.interceptors import ExceptionToStatusInterceptor
+from kserve.protocol.grpc.servicer import InferenceServicer
+
+from kserve_llm.api import adapters
+from kserve_llm.api.http.access import ApiKeys
+from kserve_llm.api.http.log import Entry, RequestLog
+from kserve_llm.api.http.routing import parsed, public_error
+from kserve_llm.api.v2.dialect import Outputs
+from kserve_llm.api.v2.proto import TRITON, config_response, infer_response, read_infer
+from kserve_llm.api.v2.routes import config_of, metadata_of
+from kserve_llm.errors import DeadlineExceeded, InvalidRequest, NotFound, RequestError
+from kserve_llm.host.app import Neighbours
+from kserve_llm.service.catalog import Catalog
+
+_SERVICE = "inference.GRPCInferenceService"
+_CODES = {
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    403: grpc.StatusCode.PERMISSION_DENIED,
+    404: grpc.StatusCode.NOT_FOUND,
+    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    422: grpc.StatusCode.INVALID_ARGUMENT,
+    424: grpc.StatusCode.ABORTED,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    503: grpc.StatusCode.UNAVAILABLE,
+    504: grpc.StatusCode.DEADLINE_EXCEEDED,
+}
+_FINAL = {final: {"triton_final_response": pb.InferParameter(bool_param=final)} for final in (False, True)}
+
+
+def grpc_server(
+    server: kserve.ModelServer, catalog: Catalog, neighbours: Neighbours, keys: ApiKeys, log: RequestLog
+) -> grpc.aio.Server:
+    stock = InferenceServicer(server.dataplane, server.model_repository_extension)
+    ours = _Servicer(catalog, neighbours, keys, log, stock)
+    handlers = {
+        "ServerLive": ours.unary("ServerLive", pb.ServerLiveRequest, ours.live, probe=True),
+        "ServerReady": ours.unary("ServerReady", pb.ServerReadyRequest, ours.ready, probe=True),
+        "ServerMetadata": ours.unary("ServerMetadata", pb.ServerMetadataRequest, stock.ServerMetadata),
+        "ModelReady": ours.unary("ModelReady", pb.ModelReadyRequest, ours.model_ready),
+        "ModelMetadata": ours.unary("ModelMetadata", pb.ModelMetadataRequest, ours.metadata),
+        "ModelConfig": ours.unary("ModelConfig", pb.ModelMetadataRequest, ours.config),  # the same fields
+        "ModelInfer": ours.unary("ModelInfer", pb.ModelInferRequest, ours.infer),
+        "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(ours.stream),
+        "RepositoryIndex": ours.unary("RepositoryIndex", TRITON["IndexRequest"], ours.index),
+        "RepositoryModelLoad": ours.unary("RepositoryModelLoad", TRITON["LoadRequest"], ours.load),
+        "RepositoryModelUnload": ours.unary("RepositoryModelUnload", TRITON["LoadRequest"], ours.unload),
+    }
+    options = {
+        "grpc.max_receive_message_length": min(catalog.config.max_body_size, args.grpc_max_receive_message_length),
+        "grpc.max_send_message_length": args.grpc_max_send_message_length,
+        "grpc.so_reuseport": 0,  # or a second server would silently take half of the calls
+    }
+    handler = grpc.method_handlers_generic_handler(_SERVICE, handlers)
+    return grpc.aio.server(handlers=[handler], options=list(options.items()))
+
+
+def _code(error: RequestError) -> grpc.StatusCode:
+    return _CODES.get(error.status, grpc.StatusCode.INTERNAL)
+
+
+def _decoded(message: Any, raw: bytes) -> Any:
+    try:
+        return message.FromString(raw)
+    except DecodeError:
+        raise InvalidRequest(f"the message is not a valid {message.__name__}") from None
+
+
+@dataclass
+class _Servicer:
+    catalog: Catalog
+    neighbours: Neighbours
+    keys: ApiKeys
+    log: RequestLog
+    stock: InferenceServicer
+
+    def _entry(self, method: str, context: Any, probe: bool = False) -> Entry:
+        headers = {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
+        return Entry("grpc", method, headers, probe, f"{_SERVICE}/{method}", "OK")
+
+    @contextlib.contextmanager
+    def _logged(self, entry: Entry) -> Iterator[None]:
+        """However the block ends, its work stops and it is logged. An error is left in `entry`, not raised."""
+        try:
+            yield
+        except asyncio.CancelledError:
+            entry.status, entry.abandoned = "CANCELLED", True
+            raise
+        except grpc.aio.AbortError:  # by KServe, which logs why
+            entry.status = "FAILED"
+            raise
+        except Exception as error:
+            entry.error = public_error(error)
+            entry.status = _code(entry.error).name
+        finally:
+            if entry.generation:
+                entry.generation.close()
+            self.log.write(entry)
+
+    def unary(self, method: str, message: Any, answer: Callable[..., Awaitable[Any]], probe: bool = False) -> Any:
+        async def handle(raw: bytes, context: Any) -> Any:
+            entry = self._entry(method, context, probe)
+            await context.send_initial_metadata([("x-request-id", entry.id)])
+            with self._logged(entry):
+                request = _decoded(message, raw)
+                entry.probe |= method == "ModelReady" and any(request.name == s.name for s in self.catalog.services)
+                if not entry.probe:
+                    self.keys.check(entry.headers)
+                if (theirs := self._for_neighbour(method, request)) is None:
+                    return (await answer(request, entry)).SerializeToString()
+                return (await self._stock(method, theirs, context)).SerializeToString()
+            assert entry.error is not None
+            await context.abort(_code(entry.error), str(entry.error))
+
+        return grpc.unary_unary_rpc_method_handler(handle)
+
+    def _for_neighbour(self, method: str, request: Any) -> Any:
+        """The request as KServe takes it, if it names one of the server's other models."""
+        if not isinstance(request, TRITON["LoadRequest"]):
+            name = getattr(request, "model_name", None) or getattr(request, "name", "")
+            return request if name in self.neighbours and hasattr(self.stock, method) else None
+        name = request.triton_name or request.kserve_name
+        theirs = name in self.neighbours or (method == "RepositoryModelLoad" and self.neighbours.may_load(name))
+        return getattr(pb, f"{method}Request")(model_name=name) if theirs else None
+
+    async def _stock(self, method: str, request: Any, context: Any) -> Any:
+        try:
+            if method.startswith("Repository"):  # KServe's own handlers fail on their result
+                extension = self.stock._mode_repository_extension
+                await (extension.load if method.endswith("Load") else extension.unload)(request.model_name)
+                return _done(method, request.model_name)
+            return await getattr(self.stock, method)(request, context)
+        except Exception as error:
+            await ExceptionToStatusInterceptor().handle_exception(error, request, context, method)
+
+    async def live(self, request: Any, entry: Entry) -> Any:
+        return pb.ServerLiveResponse(live=all(service.live for service in self.catalog.services))
+
+    async def ready(self, request: Any, entry: Entry) -> Any:
+        if all(service.ready for service in self.catalog.services):
+            return await self.stock.ServerReady(request, None)
+        return pb.ServerReadyResponse(ready=False)
+
+    async def model_ready(self, request: Any, entry: Entry) -> Any:
+        try:
+            target = await self.catalog.find(request.name, request.version or None)
+        except NotFound:  # Triton's clients expect false, as its REST client gives for a 404
+            return pb.ModelReadyResponse(ready=False)
+        return pb.ModelReadyResponse(ready=target.service.ready)
+
+    async def metadata(self, request: Any, entry: Entry) -> Any:
+        return pb.ModelMetadataResponse(**metadata_of(await self.catalog.find(request.name, request.version or None)))
+
+    async def config(self, request: Any, entry: Entry) -> Any:
+        return config_response(config_of(await self.catalog.find(request.name, request.version or None)))
+
+    async def index(self, request: Any, entry: Entry) -> Any:
+        entries = await adapters.repository_index(self.catalog, request.ready)
+        return TRITON["IndexResponse"](models=[each.model_dump() for each in entries])
+
+    async def load(self, request: Any, entry: Entry) -> Any:
+        if request.parameters:
+            raise InvalidRequest("is not supported: an adapter is loaded by its name alone", field="parameters")
+        await adapters.load_adapter(self.catalog, name := request.triton_name or request.kserve_name)
+        return _done("RepositoryModelLoad", name)
+
+    async def unload(self, request: Any, entry: Entry) -> Any:
+        await adapters.unload_adapter(self.catalog, name := request.triton_name or request.kserve_name)
+        return _done("RepositoryModelUnload", name)
+
+    async def _start(self, request: Any, entry: Entry) -> tuple[dict[str, Any], Outputs, bool]:
+        """The fields of each response, the outputs, and whether the client wants each token."""
+        target = await self.catalog.find(request.model_name, request.model_version or None)
+        size = request.ByteSize()
+        translation = await parsed(size, lambda: read_infer(request, self.catalog.config))
+        entry.generation = await target.service.generate(await parsed(size, lambda: translation.request(target)))
+        head = {"model_name": target.name, "model_version": target.version, "id": request.id}
+        return head, translation.outputs(entry.generation), translation.body.stream
+
+    async def infer(self, request: Any, entry: Entry) -> Any:
+        head, outputs, _ = await self._start(request, entry)
+        return infer_response(head, await outputs.collect(self.catalog.config))
+
+    async def stream(self, messages: AsyncIterator[bytes], context: Any) -> None:
+        """The stream's requests run side by side. As in Triton, one's error is a response, and the stream goes on."""
+        opening = self._entry("ModelStreamInfer", context)
+        await context.send_initial_metadata([("x-request-id", opening.id)])
+        writer = _Writer(context, self.catalog.config.client_timeout)
+        try:
+            self.keys.check(opening.headers)
+            async with asyncio.TaskGroup() as requests:
+                async for raw in messages:
+                    admitted = asyncio.Event()
+                    requests.create_task(self._streamed(raw, context, writer, admitted))
+                    # A client that sends faster than it reads is made to wait, and holds no more memory.
+                    await admitted.wait()
+                    await writer.idle()
+        except* RequestError as errors:
+            opening.error = public_error(errors.exceptions[0])
+        if opening.error:
+            opening.status = _code(opening.error).name
+            self.log.write(opening)
+            await context.abort(_code(opening.error), str(opening.error))
+
+    async def _streamed(self, raw: bytes, context: Any, writer: "_Writer", admitted: asyncio.Event) -> None:
+        entry, request = self._entry("ModelStreamInfer", context), pb.ModelInferRequest()
+        with self._logged(entry), contextlib.ExitStack() as leaving:
+            leaving.callback(admitted.set)  # a refused request lets the next one in too
+            request = _decoded(pb.ModelInferRequest, raw)
+            head, outputs, each_token = await self._start(request, entry)
+            admitted.set()
+            if not each_token:
+                return await writer.write(
+                    infer_response(head | {"parameters": _FINAL[True]}, await outputs.collect(self.catalog.config))
+                )
+            async for chunks in outputs.generation:
+                # A response has an element for every choice, so those of several choices go together.
+                for group in [[chunk] for chunk in chunks] if len(outputs.reasons) == 1 else [chunks]:
+                    values = outputs.take(group)
+                    await writer.write(infer_response(head | {"parameters": _FINAL[outputs.finished]}, values))
+        if entry.error:
+            await writer.write(pb.ModelInferResponse(id=request.id[:256], parameters=_FINAL[True]), str(entry.error))
+
+
+def _done(method: str, name: str) -> Any:
+    flag = "isLoaded" if method == "RepositoryModelLoad" else "isUnloaded"
+    return getattr(pb, f"{method}Response")(model_name=name, **{flag: True})
+
+
+class _Writer:
+    """gRPC takes one write at a time. Once a write has stalled, all fail."""
+
+    def __init__(self, context: Any, seconds: float) -> None:
+        self._context, self._seconds, self._lock, self._stalled = context, seconds, asyncio.Lock(), False
+
+    async def write(self, response: Any, error: str | None = None) -> None:
+        raw = TRITON["StreamResponse"](infer_response=response, error_message=error).SerializeToString()
+        async with self._lock:
+            if not self._stalled:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(self._seconds):
+                        try:
+                            return await self._context.write(raw)  # type: ignore[no-any-return]
+                        except grpc.aio.BaseError:  # the client has left
+                            raise asyncio.CancelledError from None
+                self._stalled = True
+        raise DeadlineExceeded(f"the client read nothing for {self._seconds:g} s (--client_timeout)")
+
+    async def idle(self) -> None:
+        async with self._lock:
+            pass

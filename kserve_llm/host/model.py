@@ -1,0 +1,79 @@
+"""A language model as one of a KServe server's models."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import kserve
+
+from kserve_llm.api.v2 import tensors
+from kserve_llm.api.v2.dialect import Translation
+from kserve_llm.api.v2.proto import plain_parameters
+from kserve_llm.config import Config
+from kserve_llm.errors import InvalidRequest
+from kserve_llm.host.server import mount
+from kserve_llm.sampling.processors import entry_for
+from kserve_llm.service.catalog import Target
+from kserve_llm.service.generate import Service
+
+logger = logging.getLogger(__name__)
+# One model at a time: transformers cannot be imported by two threads at once, and each engine sizes itself by what
+# memory is free.
+_LOADING = asyncio.Lock()
+
+
+class LLMModel(kserve.Model):  # type: ignore[misc]
+    """Give it to `ModelServer.start`, alone or beside other models. It loads once the ports are open.
+
+    The keywords are the command line's flags: `LLMModel("chat", "Qwen/Qwen3-0.6B", max_model_len=8192)`.
+    """
+
+    logits_processors: Sequence[type] = ()
+    """Classes that requests may name, besides those in the keyword of the same name."""
+
+    def __init__(self, name: str, model_id: str | None = None, **settings: Any) -> None:
+        super().__init__(name)
+        config = Config(model_id=None if model_id is None else str(model_id), **settings)
+        given: list[type | str] = [*self.logits_processors, *config.logits_processors]
+        entries = [entry if isinstance(entry, str) else entry_for(entry) for entry in given]
+        self._service = Service(name, replace(config, logits_processors=entries))
+        # KServe registers only models that say they are ready. Probes ask `healthy`.
+        self.ready = self.engine = True
+
+    async def healthy(self) -> bool:
+        return self._service.ready
+
+    def start(self) -> None:
+        """KServe has no plugin interface and does not say which server calls, so it is found on the stack."""
+        frame = inspect.currentframe()
+        while frame and not isinstance(frame.f_locals.get("self"), kserve.ModelServer):
+            frame = frame.f_back
+        if frame:
+            mount(frame.f_locals["self"])
+
+    async def start_engine(self) -> None:
+        async with _LOADING:
+            logger.info("Starting the engine of %s", self.name)
+            await self._service.start()
+
+    def stop_engine(self) -> None:
+        self._stopping = asyncio.ensure_future(self._service.drain())
+
+    async def predict(self, payload: Any, headers: Any = None, response_headers: Any = None) -> kserve.InferResponse:
+        """V2 `infer`, for other models in the same process. Requests from the network do not come this way."""
+        if not isinstance(payload, kserve.InferRequest):
+            raise InvalidRequest(f"a language model takes no V1 request; POST to /v2/models/{self.name}/generate")
+        inputs = [(each.name, each.as_numpy().ravel().tolist()) for each in payload.inputs]
+        wanted = [each.name for each in payload.request_outputs or ()]
+        parameters = plain_parameters(payload.parameters or {})  # from gRPC, KServe leaves them as messages
+        translation = Translation.of_tensors(inputs, parameters, wanted, self._service.config)
+        generation = await self._service.generate(translation.request(Target(self._service)))
+        try:
+            values = await translation.outputs(generation).collect(self._service.config)
+        finally:
+            generation.close()
+        outputs = [kserve.InferOutput(name, [len(data)], tensors.OUTPUTS[name], data) for name, data in values.items()]
+        return kserve.InferResponse(payload.id or "", self.name, outputs, self._service.config.model_version)

@@ -1,0 +1,1 @@
+"""Layers: the ways to run a model's weights."""

@@ -1,0 +1,1 @@
+"""Our own decoder, written over the kernels."""

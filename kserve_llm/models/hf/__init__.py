@@ -1,0 +1,1 @@
+"""transformers' own models, on our matmul and attention."""

@@ -1,0 +1,113 @@
+"""Any transformers causal LM: packed where that is right, else one sequence at a time, else refused by name."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers.quantizers.auto import AutoHfQuantizer
+
+from kserve_llm.config import EngineConfig
+from kserve_llm.errors import StartupError
+from kserve_llm.kernels.reference import Kernels
+from kserve_llm.models.batch import Batch
+from kserve_llm.models.config import architecture_name, quantization, runs_own_code
+from kserve_llm.models.hf.fallback import Fallback
+from kserve_llm.models.hf.hosted import HostedModel, Unsupported
+from kserve_llm.models.hf.packed import Packed
+from kserve_llm.models.hf.probe import Probe
+from kserve_llm.models.network import Inputs, Network
+from kserve_llm.storage.model import one_line
+
+logger = logging.getLogger(__name__)
+
+
+class _GeneralNetwork(HostedModel):
+    def __init__(self, model: Any, config: EngineConfig, kernels: Kernels) -> None:
+        int8 = config.quantize == "int8"
+        super().__init__(model, kernels, int8)
+        self._way = self._choose(config.model_path, Probe(self, int8))
+        self.keep_adaptable_sites()
+        self.path, self.cache_bytes_per_token = self._way.path, self._way.cache_bytes_per_token
+
+    def _choose(self, path: str, probe: Probe) -> Packed | Fallback:
+        name = type(self.model).__name__
+        if path != "fallback":
+            try:
+                return Packed(self, probe)
+            except Exception as error:  # a model's own code can fail in any way on a batch that it does not expect
+                logger.debug("The packed trial failed", exc_info=True)
+                if path == "packed":
+                    raise StartupError(f"--model_path packed cannot run {name}: {_reason(error)}") from error
+                logger.warning("%s runs one sequence at a time, without prefix caching: %s", name, _reason(error))
+        return Fallback(self, probe)
+
+    def allocate(self, blocks: int, max_tokens: int, max_model_len: int) -> None:
+        self._way.allocate(blocks)
+
+    def run(self, hidden: Tensor, inputs: Inputs, batch: Batch) -> Tensor:
+        return self._way.run(hidden, inputs, batch)
+
+    def release(self, sequence_id: int) -> None:
+        self._way.release(sequence_id)
+
+
+def load_general(folder: Path, hf_config: Any, config: EngineConfig, kernels: Kernels) -> Network:
+    name = architecture_name(hf_config)
+    if type(hf_config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not runs_own_code(hf_config, config):
+        own_code = "AutoModelForCausalLM" in getattr(hf_config, "auto_map", ())
+        remedy = "; pass --trust_remote_code to run its own code" if own_code else ""
+        raise StartupError(f"transformers cannot run {name} as a causal language model{remedy}")
+    method = _check_quantization(hf_config, config)
+    try:
+        return _GeneralNetwork(_read(folder, hf_config, config, kernels), config, kernels)
+    except (StartupError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        logger.debug("Loading failed", exc_info=True)
+        quantized = f", quantized with {method}," if method else ""
+        raise StartupError(f"{name}{quantized} cannot be served: {_reason(error)}") from error
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, Unsupported) else f"{type(error).__name__}: {one_line(error)}"
+
+
+def _check_quantization(hf_config: Any, config: EngineConfig) -> str | None:
+    """The method that the checkpoint was quantized with, if any."""
+    settings = quantization(hf_config)
+    if settings is None or config.random_weights:
+        return None
+    method = str(settings.get("quant_method", "bitsandbytes" if "load_in_8bit" in settings else "an unnamed method"))
+    if config.quantize:
+        raise StartupError(f"--quantize cannot apply: the checkpoint is already quantized with {method}")
+    # transformers would skip a method that it does not know, and read the packed numbers as weights.
+    if method == "an unnamed method" or not AutoHfQuantizer.supports_quant_method(settings):
+        raise StartupError(f"The checkpoint is quantized with {method}, which transformers cannot run")
+    return method
+
+
+def _read(folder: Path, hf_config: Any, config: EngineConfig, kernels: Kernels) -> Any:
+    # Eager attention is each model's own definition: the others drop soft caps and sinks.
+    options = {"dtype": kernels.dtype, "attn_implementation": "eager", "trust_remote_code": config.trust_remote_code}
+    if config.random_weights:
+        torch.manual_seed(0)
+        with kernels.device:
+            return AutoModelForCausalLM.from_config(hf_config, **options).eval().requires_grad_(False)
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        folder,
+        config=hf_config,
+        device_map=kernels.device,
+        use_safetensors=None if config.allow_pickle else True,
+        ignore_mismatched_sizes=True,  # so that they are in the report, by name
+        output_loading_info=True,
+        **options,
+    )
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        raise StartupError(f"{config.source} lacks {len(missing)} of the model's weights, such as {missing[0]}")
+    for key, found, wanted in sorted(report["mismatched_keys"]):
+        raise StartupError(f"{key} has the shape {list(found)}, but config.json implies {list(wanted)}")
+    return model.eval().requires_grad_(False)

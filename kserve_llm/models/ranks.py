@@ -1,0 +1,53 @@
+"""One process's place in a model that is split over several."""
+
+import os
+import socket
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from kserve_llm.errors import StartupError
+from kserve_llm.models.fused.families import Architecture
+
+
+@dataclass(frozen=True, slots=True)
+class Rank:
+    index: int = 0
+    count: int = 1
+
+    def check(self, model: Architecture) -> None:
+        flag = f"--tensor_parallel_size {self.count}"
+        for name, size in (("num_attention_heads", model.heads), ("intermediate_size", model.mlp_size)):
+            if size % self.count:
+                raise StartupError(f"{flag} does not divide the model's {name}, {size}")
+        if model.kv_heads % self.count and self.count % model.kv_heads:
+            raise StartupError(
+                f"{flag} neither divides the model's num_key_value_heads, {model.kv_heads}, nor is a multiple of it"
+            )
+
+    def join(self, rendezvous: str, device: torch.device) -> None:
+        """Meet the other ranks, through a file. They are all on this machine, so they listen on loopback alone."""
+        loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"  # or torch polls the file for ever, and it goes after the start
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, init_method=f"file://{rendezvous}", rank=self.index, world_size=self.count)
+
+    def share(self, units: int, width: int = 1, offset: int = 0) -> slice:
+        """This rank's features, of `units` that are each `width` wide. Fewer units than ranks are replicated."""
+        first = self.index * units // self.count
+        return slice(offset + first * width, offset + (first + max(1, units // self.count)) * width)
+
+    def add_up(self, partial: Tensor) -> None:
+        if self.count > 1:
+            dist.all_reduce(partial)
+
+    def least(self, value: int, device: torch.device) -> int:
+        """Settle something that each rank measures for itself."""
+        if self.count == 1:
+            return value
+        values = torch.tensor([value], dtype=torch.int64, device=device)
+        dist.all_reduce(values, dist.ReduceOp.MIN)
+        return int(values)

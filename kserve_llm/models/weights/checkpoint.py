@@ -1,0 +1,107 @@
+"""Weights by name, read one at a time, so that a model is never whole in host memory."""
+
+import math
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from kserve_llm.errors import StartupError
+from kserve_llm.storage.model import one_line
+
+_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+
+
+class Weights(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        """The result may map its file for as long as it lives: copy what is to be kept."""
+
+
+class _Entry(NamedTuple):
+    source: Path | Tensor
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None  # None for what is not a plain float
+
+
+class Checkpoint:
+    def __init__(self, files: Sequence[Path]) -> None:
+        self._entries: dict[str, _Entry] = {}
+        self.file_bytes = sum(file.stat().st_size for file in files)
+        for file in files:
+            try:
+                self._entries |= _list_safetensors(file) if file.suffix == ".safetensors" else _list_pickle(file)
+            except Exception as error:  # unpickling raises nearly anything
+                with file.open("rb") as stream:
+                    pointer = stream.read(64).startswith(b"version https://git-lfs")
+                reason = "it is a Git LFS pointer, so run git lfs pull" if pointer else one_line(error, 120)
+                raise StartupError(f"the weights in {file} are damaged: {reason}") from None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(entry.shape) for entry in self._entries.values())
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The float type that holds the most values."""
+        counts = Counter[torch.dtype]()
+        for entry in self._entries.values():
+            if entry.dtype is not None:
+                counts[entry.dtype] += math.prod(entry.shape)
+        return counts.most_common(1)[0][0] if counts else None
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        entry = self._entries.get(name)
+        if entry is None:
+            raise StartupError(f"the weights are incomplete: {name} is missing")
+        if entry.shape != shape:
+            raise StartupError(f"{name} has the shape {list(entry.shape)}, but config.json implies {list(shape)}")
+        if entry.dtype is None:
+            raise StartupError(f"{name} is quantized, but config.json has no quantization_config")
+        if isinstance(entry.source, Tensor):
+            return entry.source
+        # Opened for each tensor: a file that stayed mapped would count against the process's memory.
+        with safe_open(entry.source, "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+
+class RandomWeights:
+    """Made up on the device. A tensor depends on its name alone, so every rank makes the same."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._device, self._dtype = device, dtype
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        tensor = torch.empty(shape, device=self._device, dtype=self._dtype)
+        if name.endswith("norm.weight"):
+            return tensor.fill_(1)
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        return tensor.uniform_(-0.035, 0.035, generator=generator)
+
+
+def _list_safetensors(path: Path) -> dict[str, _Entry]:
+    with safe_open(path, "pt") as file:
+        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        return {name: _Entry(path, tuple(s.get_shape()), _FLOATS.get(s.get_dtype())) for name, s in slices.items()}
+
+
+def _list_pickle(path: Path) -> dict[str, _Entry]:
+    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    return {
+        name: _Entry(tensor.detach(), tuple(tensor.shape), tensor.dtype if tensor.dtype in _FLOATS.values() else None)
+        for name, tensor in tensors.items()
+    }

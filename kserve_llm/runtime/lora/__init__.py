@@ -1,0 +1,1 @@
+"""LoRA adapters in the engine's memory."""

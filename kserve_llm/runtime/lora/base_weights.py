@@ -1,0 +1,99 @@
+"""The base model's own weights, read back for the adapters that depend on them."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from kserve_llm.config import EngineConfig
+from kserve_llm.errors import InvalidRequest
+from kserve_llm.kernels.reference import Kernels
+from kserve_llm.models.fused.layers import _STORED_BODIES
+from kserve_llm.models.network import Network, Site
+from kserve_llm.models.weights.checkpoint import Checkpoint
+from kserve_llm.runtime.lora.changes import Factors
+from kserve_llm.storage.model import weight_files
+
+_VALUES_AT_ONCE = 2**22  # a vocabulary's worth of float32 rows would not fit beside the cache
+
+
+class BaseWeights:
+    """Safe beside a running step. Results are float32, on the device."""
+
+    def __init__(self, network: Network, kernels: Kernels, config: EngineConfig, folder: Path) -> None:
+        self._network, self._device, self._config, self._folder = network, kernels.device, config, folder
+
+    def site_norms(self, name: str, site: Site, whole: Factors) -> Tensor:
+        """DoRA's divisors: the length of each changed row that this rank holds. `whole.b` holds only those rows."""
+        linear = site.projection.linear
+        if linear.in_features == site.in_features:
+            blocks = self._blocks(linear.rows, site.start, len(whole.b), site.in_features)
+        else:  # other ranks hold the rest of each row
+            blocks = iter([(slice(None), self._stored(name, site).to(self._device, torch.float32))])
+        return self._row_norms(blocks, whole)
+
+    def head_norms(self, factors: Factors) -> Tensor:
+        return self._row_norms(self._vocabulary(self._network.head_name), factors)
+
+    def embedding_norms(self, factors: Factors) -> Tensor:
+        a, b = (matrix.to(self._device, torch.float32) for matrix in (factors.a, factors.b))
+        blocks = self._vocabulary(self._network.embedding_name)
+        squares = [rows.addmm(a.T[where], b.T, alpha=factors.scaling).square().sum(0) for where, rows in blocks]
+        return torch.stack(squares).sum(0).sqrt()
+
+    def head_bias(self) -> Tensor:
+        head = self._network.head
+        bias = torch.empty(1, head.out_features, device=self._device)
+        head(torch.zeros(1, head.in_features, device=self._device), bias)
+        return bias[0]
+
+    def check_copy(self, name: str, copy: Tensor) -> None:
+        """It may differ by rounding to 16 bits, and by the kernels' rounding to a grid that spans each row."""
+        blocks = self._vocabulary(name) if copy.ndim == 2 else iter([(slice(None), self.head_bias())])
+        for where, rows in blocks:
+            step = rows.abs().amax(-1) / (127 if self._config.quantize else 1024)
+            # By each row's norm, as int8 rounds a rotated row, which moves the error between its values.
+            allowed = rows.norm(dim=-1) / 128 + (step + 1e-6) * rows.shape[-1] ** 0.5
+            if not ((copy[where].to(rows) - rows).norm(dim=-1) <= allowed).all():
+                raise InvalidRequest(
+                    f"its copy of {name} differs from this model's: it is for another base model, "
+                    "or trained that layer without listing it in modules_to_save"
+                )
+
+    def _row_norms(self, blocks: Iterator[tuple[slice, Tensor]], factors: Factors) -> Tensor:
+        a, b = (matrix.to(self._device, torch.float32) for matrix in (factors.a, factors.b))
+        return torch.cat([rows.addmm(b[where], a, alpha=factors.scaling).norm(dim=1) for where, rows in blocks])
+
+    def _vocabulary(self, name: str) -> Iterator[tuple[slice, Tensor]]:
+        network = self._network
+
+        def unscaled(tokens: Tensor, out: Tensor) -> None:
+            network.embed(tokens, out)
+            out.div_(network.embedding_scale)
+
+        if name == network.head_name:
+            return self._blocks(network.head.rows, 0, network.vocab_size, network.head.in_features)
+        return self._blocks(unscaled, 0, network.vocab_size, network.hidden_size)
+
+    def _blocks(
+        self, read: Callable[[Tensor, Tensor], None], start: int, count: int, width: int
+    ) -> Iterator[tuple[slice, Tensor]]:
+        step = max(1, _VALUES_AT_ONCE // width)
+        for first in range(0, count, step):
+            last = min(first + step, count)
+            rows = torch.empty(last - first, width, device=self._device)
+            read(torch.arange(start + first, start + last, dtype=torch.int32, device=self._device), rows)
+            yield slice(first, last), rows
+
+    def _stored(self, name: str, site: Site) -> Tensor:
+        if self._config.random_weights:
+            raise InvalidRequest("use_dora is not supported with both --random_weights and --tensor_parallel_size")
+        spellings = (f"{body}layers.{name.rpartition('layers.')[2]}.weight" for body in _STORED_BODIES)
+        stored = next(spelling for spelling in spellings if spelling in self._checkpoint)
+        return self._checkpoint.read(stored, site.out_features, site.in_features)
+
+    @cached_property
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(weight_files(self._folder, self._config.allow_pickle))

@@ -1,0 +1,94 @@
+"""Read adapter_config.json with peft, and refuse every option that the engine does not reproduce."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+
+from kserve_llm.config import Config
+from kserve_llm.errors import InvalidRequest, excerpt
+from kserve_llm.storage.adapter import CONFIG
+from kserve_llm.storage.model import one_line
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+# These shape training or loading, and leave no trace in what saved weights compute.
+_INERT = {
+    *("peft_type", "peft_version", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode"),
+    *("lora_dropout", "fan_in_fan_out", "eva_config", "megatron_core", "qalora_group_size", "runtime_config"),
+}
+# The other initializations, such as PiSSA and LoftQ, change the base model's own weights.
+_CHOICES = {"task_type": ("CAUSAL_LM",), "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal")}
+
+
+class _Options(BaseModel):
+    """What the engine reproduces. peft itself checks no types."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, from_attributes=True)
+
+    r: PositiveInt
+    lora_alpha: float
+    use_rslora: bool
+    use_dora: bool
+    rank_pattern: dict[str, PositiveInt]
+    alpha_pattern: dict[str, float]
+    target_modules: str | set[str]
+    exclude_modules: str | set[str] | None
+    layers_to_transform: int | list[int] | None
+    layers_pattern: str | list[str] | None
+    modules_to_save: list[str] | None
+    ensure_weight_tying: bool
+
+
+def read_options(raw: bytes, config: Config) -> dict[str, Any]:
+    """The options that matter, as JSON with every default filled in. The same meaning gives the same value."""
+    from peft import LoraConfig
+
+    given = _parse(raw)
+    if given.get("peft_type") != "LORA":
+        raise InvalidRequest(f"only LORA adapters are supported, but peft_type is {excerpt(given.get('peft_type'))}")
+    _check_base(given.get("base_model_name_or_path"), config)
+    defaults = LoraConfig().to_dict()
+    for name, value in given.items():
+        # An option of a newer peft is taken to be off where it is false or empty.
+        usual: tuple[Any, ...] = _CHOICES.get(name) or (
+            (defaults[name],) if defaults.get(name) else (False, "", [], {})
+        )
+        if name not in _INERT and name not in _Options.model_fields and value not in usual:
+            hint = "" if name in defaults else ": peft does not know it, so remove it if it is only a note"
+            raise InvalidRequest(f"the option {excerpt(name)} is {excerpt(value)}, which is not supported{hint}")
+    try:
+        lora = LoraConfig(**{name: value for name, value in given.items() if name in _Options.model_fields})
+        options = _Options.model_validate(lora).model_dump()
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        given_value, rule = excerpt(error["input"]), error["msg"].replace("Input should", "it must")
+        raise InvalidRequest(f"{CONFIG} has an invalid {error['loc'][0]}: {given_value}; {rule}") from None
+    except (ValueError, TypeError) as error:
+        raise InvalidRequest(f"peft refuses {CONFIG}: {one_line(error)}") from None
+    return {name: sorted(value) if isinstance(value, set) else value for name, value in options.items()}
+
+
+def _parse(raw: bytes) -> Mapping[str, Any]:
+    try:
+        content = json.loads(raw)  # in UTF-8, -16 or -32, with or without a BOM
+    except UnicodeError:
+        raise InvalidRequest(f"{CONFIG} is not UTF-8 or UTF-16 text: save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{CONFIG} is not plain JSON, or is half-copied: {one_line(error, 120)}") from None
+    if not isinstance(content, dict):
+        raise InvalidRequest(f"{CONFIG} must hold a JSON object")
+    return {name: value for name, value in content.items() if value is not None}
+
+
+def _check_base(trained_on: object, config: Config) -> None:
+    """Only hub names can be compared, and without their owners, as models are mirrored. Shapes are checked later."""
+    served = [name for name in (config.model_id, *config.model_alias) if name]
+    if not (isinstance(trained_on, str) and _HUB_NAME.fullmatch(trained_on) and any(map(_HUB_NAME.fullmatch, served))):
+        return
+    if trained_on.rpartition("/")[2].lower() not in {name.rpartition("/")[2].lower() for name in served}:
+        raise InvalidRequest(
+            f"it was trained on another base model, {excerpt(trained_on)}; "
+            "if that is this model, give its name to --model_alias"
+        )

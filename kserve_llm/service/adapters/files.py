@@ -1,0 +1,66 @@
+"""What an adapter's folder holds, read again only when its files change. Everything here blocks."""
+
+import hashlib
+import math
+import os
+import stat
+import time
+from dataclasses import dataclass
+
+from kserve_llm.config import Config
+from kserve_llm.errors import InvalidRequest
+from kserve_llm.service.adapters.config import read_options
+from kserve_llm.service.adapters.sources import Place
+from kserve_llm.storage.adapter import CONFIG, WEIGHTS, read_header
+from kserve_llm.types import AdapterPart
+
+_LARGEST_CONFIG = 2**20
+_COARSEST_CLOCK = 2.0  # seconds between a file system's timestamps
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    part: AdapterPart
+    values: int  # that will be resident
+    signature: object  # None while the files are so new that another write could leave it the same
+
+
+def signature(place: Place, largest: int) -> tuple[tuple[int, int, int, int], ...]:
+    """Changes when either file does."""
+    found = []
+    for name, limit in ((CONFIG, _LARGEST_CONFIG), (WEIGHTS, largest)):
+        if not place.holds(place.folder / name):
+            raise InvalidRequest(f"{name} is a link that leads out of --adapter_dir")
+        try:
+            status = os.stat(place.folder / name)
+        except FileNotFoundError:
+            pickled = name == WEIGHTS and os.path.lexists(place.folder / "adapter_model.bin")
+            reason = "only safetensors load, as a pickle can run code" if pickled else "is it half-copied?"
+            raise InvalidRequest(f"it has no {name}: {reason}") from None
+        except OSError as error:
+            raise InvalidRequest(f"{name} cannot be read: {error.strerror}") from None
+        if not stat.S_ISREG(status.st_mode):
+            raise InvalidRequest(f"{name} is not a plain file")
+        if status.st_size > limit:
+            raise InvalidRequest(f"{name} must be at most {limit} bytes, got {status.st_size}")
+        found.append((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return tuple(found)
+
+
+def read_contents(place: Place, config: Config, largest: int) -> Contents:
+    now, before = time.time(), signature(place, largest)
+    try:
+        options = read_options((place.folder / CONFIG).read_bytes(), config)
+        with (place.folder / WEIGHTS).open("rb") as stream:
+            tensors = read_header(stream, os.fstat(stream.fileno()).st_size)
+            stream.seek(0)
+            digest = hashlib.file_digest(stream, "sha256").hexdigest()
+    except OSError as error:
+        raise InvalidRequest(f"its files cannot be read: {error.strerror}") from None
+    if signature(place, largest) != before:
+        raise InvalidRequest("its files changed while they were read: try again")
+    # peft may add copies of the base model's own embeddings, which are not kept.
+    saved = tuple(f"{module}.weight" for module in options["modules_to_save"] or ())
+    values = sum(math.prod(each.shape) for name, each in tensors.items() if ".lora_" in name or name.endswith(saved))
+    settled = all(abs(now - changed / 1e9) > _COARSEST_CLOCK for *_, changed in before)
+    return Contents(AdapterPart(str(place.folder), options, digest), values, before if settled else None)

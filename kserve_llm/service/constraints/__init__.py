@@ -1,0 +1,1 @@
+"""From schemas, regexes and tools to grammars that are known to compile."""

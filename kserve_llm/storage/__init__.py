@@ -1,0 +1,1 @@
+"""Files: the hub, folders and text. Nothing here imports torch."""

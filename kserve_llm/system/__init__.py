@@ -1,0 +1,1 @@
+"""The machine: its cores, its memory and child processes. Nothing here imports torch."""

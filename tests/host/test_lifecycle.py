@@ -1,0 +1,196 @@
+"""Starting, draining and dying. Each test has a server of its own."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import httpx
+import psutil
+import pytest
+
+from tests.api.v2.kit import ENDLESS, PLUGINS, body, connect, generate, joined, stream, wait_for_load, wait_until_idle
+from tests.support.server import serve, wait_for
+
+FLAGS = ("--kv_cache_size", "64Mi", *PLUGINS)
+LIVENESS = ("/", "/v2/health/live")
+READINESS = ("/v2/health/ready", "/v2/models/tiny/ready", "/v1/models/tiny", "/health")
+
+
+def engine_of(server):
+    def engines():
+        with contextlib.suppress(psutil.Error):
+            children = psutil.Process(server.process.pid).children()
+            return [child for child in children if "kserve_llm.engine.process.worker" in child.cmdline()]
+
+    return wait_for(engines, "the engine's process")[0]
+
+
+def wait_until_gone(process):
+    def gone():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    wait_for(gone, "the engine to end")
+
+
+def statuses(server, paths):
+    return {httpx.get(server.url + path, timeout=120).status_code for path in paths}
+
+
+def test_probes_tell_the_truth_while_loading_and_sigterm_does_not_wait_for_it(tiny_model):
+    with serve(tiny_model, *FLAGS, wait=False) as server, connect(server) as client:
+        (engine := engine_of(server)).suspend()
+        assert (statuses(server, [*LIVENESS, "/v2/models/tiny", "/metrics"]), statuses(server, READINESS)) == (
+            {200},
+            {503},
+        )
+        response = client.post("generate", json=body())
+        assert (response.status_code, response.json()["error"]) == (503, "the model tiny is still loading")
+        server.process.terminate()
+        assert server.process.wait(120) == 0
+        wait_until_gone(engine)
+        assert "Traceback" not in server.log()
+
+
+def test_sigterm_drains(tiny_model, tmp_path):
+    release = tmp_path / "release"
+    short = {"max_tokens": 300, "logits_processors": [{"name": "Slow", "arguments": {"until": str(release)}}]}
+    with serve(tiny_model, *FLAGS, "--grace_period", 120) as server, connect(server) as client:
+        wait_for(lambda: f"curl {server.url}/v2/models/tiny/generate" in server.log(), "the summary")
+        engine = engine_of(server)
+        with ThreadPoolExecutor() as pool:
+            streamed = pool.submit(stream, client, **ENDLESS | short)
+            whole = pool.submit(generate, client, details=True, **ENDLESS | short)
+            wait_for_load(server, 2)
+            os.killpg(server.process.pid, signal.SIGTERM)  # as some supervisors do: the engine gets it too
+            wait_for(lambda: statuses(server, READINESS) == {503}, "readiness to fail")
+            assert statuses(server, LIVENESS) == {200}
+            assert client.post("generate_stream", json=body()).status_code == 503
+            release.touch()
+            assert streamed.result()[-1]["details"]["generated_tokens"] == 300
+            assert whole.result()["details"]["generated_tokens"] == 300
+        assert server.process.wait(100) == 0
+        wait_until_gone(engine)
+        assert "Traceback" not in server.log()
+
+
+def test_past_the_grace_period_requests_end_with_an_error(tiny_model):
+    flags = (*FLAGS, "--grace_period", 0.5, "--enable_grpc", "false", "--event_loop", "asyncio", "--log_text")
+    with serve(tiny_model, *flags) as server, connect(server) as client, ThreadPoolExecutor() as pool:
+        text = joined(stream(client, "two\nlines"))
+        wait_for(lambda: f'prompts=["two\\nlines"] outputs=[{json.dumps(text)}]' in server.log(), "the text's log line")
+        assert "access-control-allow-origin" not in client.get("ready", headers={"origin": "https://a.example"}).headers
+        streamed = pool.submit(stream, client, **ENDLESS)
+        whole = pool.submit(client.post, "generate", json=body(**ENDLESS))
+        wait_for_load(server, 2)
+        server.process.terminate()
+        error = {"error": "the server shut down before the reply was complete", "error_type": "unavailable"}
+        assert (streamed.result()[-1], whole.result().json()) == (error, error)
+        assert server.process.wait(120) == 0
+        assert " ERROR " not in server.log()
+
+
+@pytest.mark.parametrize(("fault", "reason"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "hung")])
+def test_an_engine_that_dies_or_hangs_fails_liveness_and_every_request(tiny_model, fault, reason):
+    with (
+        serve(tiny_model, *FLAGS, "--step_timeout", 4, "--max_num_seqs", 1) as server,
+        connect(server) as client,
+        ThreadPoolExecutor() as pool,
+    ):
+        running = pool.submit(stream, client, **ENDLESS)
+        wait_for_load(server, 1)
+        waiting = pool.submit(client.post, "generate", json=body(**ENDLESS))
+        wait_for_load(server, 1, 1)
+        (engine := engine_of(server)).send_signal(fault)
+        assert running.result()[-1]["error"].startswith(f"the engine {reason}")
+        assert waiting.result().status_code == 503
+        assert statuses(server, LIVENESS + READINESS) == {503}
+        wait_until_gone(engine)
+        server.process.terminate()
+        assert server.process.wait(120) == 0
+
+
+@pytest.fixture(scope="module")
+def impatient(tiny_model):
+    with serve(tiny_model, *FLAGS, "--client_timeout", 1.5, "--request_timeout", 20) as server:
+        yield server
+        engine = engine_of(server)
+        server.process.kill()
+        wait_until_gone(engine)  # however the server ends, it leaves no engine
+
+
+def test_a_client_that_stops_reading_loses_its_place(impatient):
+    request = json.dumps(
+        {"prompt": "a", "n": 64, "max_tokens": 2000, "ignore_eos": True, "logprobs": 20, "stream": True}
+    )
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: {len(request)}\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", httpx.URL(impatient.url).port)) as reader:
+        reader.sendall((head + request).encode())
+        wait_for(lambda: "client_left=true" in impatient.log(), "the server to give up")
+        wait_until_idle(impatient)
+        assert impatient.metric("kserve_llm_generated_tokens_total") < 64 * 2000
+
+
+def test_so_does_one_that_stops_reading_a_grpc_stream(impatient):
+    from kserve.protocol.grpc.grpc_predict_v2_pb2 import ModelInferRequest
+
+    parameters = {"n": 64, "max_tokens": 2000, "ignore_eos": True, "logprobs": 20, "return_logprobs": True}
+    inputs = [
+        {"name": name, "datatype": "BYTES", "shape": [1], "contents": {"bytes_contents": [value.encode()]}}
+        for name, value in (("text_input", "a"), ("sampling_parameters", json.dumps(parameters | {"stream": True})))
+    ]
+    with grpc.insecure_channel(impatient.grpc, [("grpc.http2.bdp_probe", 0)]) as channel:
+        call = channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer")
+        unread = call(iter([ModelInferRequest(model_name="tiny", inputs=inputs).SerializeToString()]))
+        wait_for(lambda: "the client read nothing" in impatient.log(), "the server to give up")
+        wait_until_idle(impatient)
+        with pytest.raises(grpc.RpcError, match="the client read nothing"):
+            list(unread)
+    assert "Traceback" not in impatient.log()
+
+
+@pytest.mark.slow
+def test_a_request_ends_at_its_deadline(impatient):
+    with connect(impatient) as client:
+        assert stream(client, **ENDLESS)[-1]["error_type"] == "timeout"
+    wait_until_idle(impatient)
+
+
+def test_probes_answer_during_a_step_and_while_a_huge_prompt_is_tokenized(impatient):
+    with connect(impatient) as client, ThreadPoolExecutor() as pool:
+        (engine := engine_of(impatient)).suspend()
+        held = pool.submit(generate, client)
+        huge = pool.submit(client.post, "generate", json=body("fox " * 500_000))
+        answered = 0
+        while not huge.done():
+            answered += client.get("ready").is_success
+        assert (huge.result().status_code, held.done(), client.get("ready").status_code) == (422, False, 200)
+        engine.resume()
+        assert answered
+        assert held.result()["model_name"] == "tiny"
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "message"),
+    [
+        (["--workers", 2], {}, "--workers must be 1: each worker would load the model again"),
+        (["--max-queue", -1], {}, "--max_queue must be at least 0"),
+        (["--max_tokens", 5], {}, "unrecognized arguments: --max_tokens 5"),
+        (["--http_port", "TAKEN"], {}, "Address already in use; change --http_port"),
+        (["--grpc_port", "TAKEN"], {}, "Address already in use; change --grpc_port"),
+        ([], {"KSERVE_LLM_API_KEYS": " "}, "KSERVE_LLM_API_KEYS holds no key"),
+        (["--model_id", "/no/such/folder"], {}, "/no/such/folder"),
+    ],
+)
+def test_a_failure_to_start_is_one_line(tiny_model, flags, env, message):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        flags = [taken.getsockname()[1] if flag == "TAKEN" else flag for flag in flags]
+        with serve(tiny_model, *flags, env=env, wait=False) as server:
+            assert server.process.wait(300) > 0
+            (line,) = [line for line in server.log().splitlines() if " INFO " not in line]
+            assert message in line

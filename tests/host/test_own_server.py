@@ -1,0 +1,95 @@
+"""LLMModel inside a stock ModelServer, beside other models."""
+
+import subprocess
+import sys
+import textwrap
+
+import httpx
+import pytest
+
+from tests.api.v2.kit import connect, generate
+from tests.support.server import ROOT, serve
+
+# It never calls `mount`. Its models: two of ours, and one of its own that asks one of ours.
+PROGRAM = """
+import kserve, sys
+from kserve.model_server import app
+from starlette.responses import Response
+from kserve_llm import LLMModel
+
+class Relay(kserve.Model):
+    async def predict(self, payload, headers=None):
+        if not isinstance(payload, kserve.InferRequest):
+            raise OSError("cannot open /private/file")
+        return await first.predict(payload)
+
+    def stop(self):
+        print("relay stopped", flush=True)
+
+@app.middleware("http")
+async def own_check(request, call_next):
+    return Response(status_code=418) if "x-refuse" in request.headers else await call_next(request)
+
+folder = sys.argv[sys.argv.index("--model_id") + 1]
+first, second = (LLMModel(name, folder, kv_cache_size="8Mi") for name in ("tiny", "second"))
+relay = Relay("relay")
+relay.ready = True
+kserve.ModelServer().start([relay, first, second])
+"""
+GREEDY = {"temperature": 0, "max_tokens": 4}
+
+
+def test_the_example(tiny_model):
+    program, env = [ROOT / "examples/own_model_server.py"], {"PYTHONPATH": str(ROOT)}
+    with serve(tiny_model, program=program, env=env) as server, connect(server) as client:
+        asked = {"logit_bias": {"300": 100}, "max_tokens": 9, "ignore_eos": True, "details": True}
+        for processors, distinct in (([], 1), (["NoRepeats"], 9)):
+            tokens = generate(client, logits_processors=processors, **asked)["details"]["logprobs"]
+            assert len({token["id"] for token in tokens}) == distinct
+        words = client.post(f"{server.url}/v1/models/words:predict", json={"instances": ["a b c"]})
+        assert words.json() == {"predictions": [3]}
+
+
+async def test_the_model_mounts_itself_and_leaves_its_neighbours_their_routes(tiny_model):
+    import grpc
+    import kserve
+
+    with serve(tiny_model, program=["-c", PROGRAM]) as server, httpx.Client(base_url=server.url, timeout=120) as client:
+        replies = [
+            client.post(f"/v2/models/{name}/generate", json={"text_input": "hello", **GREEDY}).json()
+            for name in ("tiny", "second")
+        ]
+        assert [reply["model_name"] for reply in replies] == ["tiny", "second"]
+        assert client.post("/generate", json={"inputs": "a"}, headers={"x-refuse": "1"}).status_code == 418
+        assert client.get("/v1/models").json()["models"] == ["tiny", "second", "relay"]
+        assert client.get("/v1/models/relay").json() == client.get("/v2/models/relay/ready").json()
+        assert client.get("/v2/models/relay").json()["platform"] == ""
+
+        tensor = {"name": "text_input", "shape": [1], "datatype": "BYTES", "data": ["hello"]}
+        relayed = client.post("/v2/models/relay/infer", json={"inputs": [tensor], "parameters": GREEDY})
+        assert relayed.is_success, server.log()
+        assert relayed.json()["outputs"][0]["data"] == [replies[0]["text_output"]]
+        async with kserve.InferenceGRPCClient(server.grpc, timeout=120) as other:
+            request = kserve.InferRequest("relay", [kserve.InferInput(**tensor)], parameters=GREEDY)
+            assert (await other.infer(request)).outputs[0].as_numpy()[0].decode() == replies[0]["text_output"]
+            with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+                await other.infer(kserve.InferRequest("nobody", request.inputs))
+
+        assert client.post("/v2/models/relay/infer", json={"inputs": 1}).json().keys() == {"error", "error_type"}
+        broken = client.post("/v1/models/relay:predict", json={"instances": []})
+        assert (broken.status_code, "/private" in broken.text) == (500, False)
+        assert client.post("/v2/repository/models/second/unload").status_code == 403
+        server.process.terminate()
+        assert server.process.wait(120) == 0
+        assert "relay stopped" in server.log()
+
+
+def test_the_package_imports_lazily():
+    program = """
+        import sys, kserve_llm
+        assert kserve_llm.FinishReason.LENGTH == "length" and kserve_llm.LogitsProcessor
+        assert not {"torch", "kserve"} & sys.modules.keys()
+        assert issubclass(kserve_llm.LLMModel, sys.modules["kserve"].Model) and kserve_llm.mount
+        assert "torch" not in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True, cwd=ROOT)

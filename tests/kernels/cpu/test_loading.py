@@ -1,0 +1,90 @@
+"""Which kernels load, and what is said when the fast ones cannot."""
+
+import logging
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from kserve_llm.errors import StartupError
+from kserve_llm.kernels import cpu
+from kserve_llm.kernels.cpu.backend import CpuKernels
+from kserve_llm.kernels.cpu.native import Op
+from tests.support.cpu_kernels import NATIVE, load
+
+pytestmark = pytest.mark.skipif(not NATIVE, reason="needs AVX2")
+
+
+def test_auto_takes_the_best_that_the_processor_has(caplog):
+    kernels = cpu.load_cpu_kernels(torch.bfloat16, "auto")
+    assert (kernels.name, kernels.dtype, kernels.activation_dtype) == (NATIVE[0], torch.bfloat16, torch.float32)
+    assert kernels.batch_invariant
+    assert kernels.captures
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def old_processor(patch, folder):
+    (folder / "cpuinfo").write_text("processor\t: 0\nflags\t\t: fpu sse2 avx f16c\n")
+    patch.setattr(cpu, "_CPU_INFO", folder / "cpuinfo")
+
+
+def other_system(patch, folder):
+    patch.setattr(cpu, "_CPU_INFO", folder / "absent")
+
+
+def not_built(patch, folder):
+    patch.setattr(cpu, "_FOLDER", folder)
+
+
+def damaged(patch, folder):
+    not_built(patch, folder)
+    (folder / "_avx2.abi3.so").write_text("half a file")
+
+
+def miscompiled(patch, folder):
+    right = CpuKernels.gated_activation
+    patch.setattr(CpuKernels, "gated_activation", lambda self, x, kind, out: right(self, x.flip(1), kind, out))
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (old_processor, "does not report avx2, fma$"),
+        (other_system, "does not report avx2, f16c, fma$"),
+        (not_built, "was not built"),
+        (damaged, "does not work"),
+        (miscompiled, "wrong results in activation$"),
+    ],
+)
+def test_auto_steps_down_and_a_forced_choice_is_refused(fault, reason, monkeypatch, tmp_path, caplog):
+    fault(monkeypatch, tmp_path)
+    assert cpu.load_cpu_kernels(torch.bfloat16, "auto").name == "reference"
+    assert caplog.records[-1].levelno == logging.WARNING
+    assert re.search(f"reference kernels.*{reason}", caplog.messages[-1])
+    with pytest.raises(StartupError, match=f"--kernels avx2 cannot run: .*{reason}"):
+        cpu.load_cpu_kernels(torch.bfloat16, "avx2")
+
+
+def test_a_library_from_other_sources_refuses_the_tape():
+    with pytest.raises(RuntimeError, match="build it again"):
+        load("avx2", torch.float32)._library.run(Op.LINEAR, [0, 0])
+
+
+def test_the_kernels_share_the_threads_of_torch():
+    script = """
+import os, torch
+from kserve_llm.kernels.cpu import load_cpu_kernels
+torch.set_num_threads(3)
+torch.ones(10**6).sum()
+before = len(os.listdir("/proc/self/task"))
+load_cpu_kernels(torch.bfloat16, "avx2")
+copies = {line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line}
+print(len(os.listdir("/proc/self/task")) - before, len(copies))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[3]).split() == [
+        b"0",
+        b"1",
+    ]

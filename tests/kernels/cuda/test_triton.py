@@ -1,0 +1,184 @@
+"""The Triton kernels without a GPU: interpreted, and compiled.
+
+Triton chooses between the two when it is first imported, so each has a process of its own.
+"""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from kserve_llm.config import EngineConfig
+from kserve_llm.errors import StartupError
+from kserve_llm.kernels import reference
+from kserve_llm.kernels.base import AttentionSpec
+from kserve_llm.kernels.cuda import load_cuda_kernels, trials
+from kserve_llm.kernels.select import select_kernels
+from tests.gpu import checks, compiling
+from tests.support.engine import job, load_engine
+from tests.test_layers import WEB_STACK
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.triton
+
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # the A10 and the L4 get sm_80's tiles, and have less than an A100
+KERNELS = {"_rms_norm", "_rope", "_gated_activation", "_write_cache", "_attend", "_merge", "_matmul"}
+KERNELS |= {"_shrink", "_expand"}
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def worker(interpret):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_INTERPRET", interpret)
+        patch.setenv("OMP_NUM_THREADS", "1")
+        patch.setenv("PYTHONWARNINGS", "ignore::RuntimeWarning")  # numpy's, about NaN in padding rows
+        pool = multiprocessing.get_context("spawn").Pool(1)
+    with pool:
+        yield lambda function, *arguments: pool.apply_async(function, arguments).get(timeout=540)
+
+
+@pytest.fixture(scope="module")
+def interpreted():
+    yield from worker("1")
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    yield from worker("0")
+
+
+@pytest.mark.parametrize("seed", [*range(5), *map(slow, range(5, 30))])
+@pytest.mark.parametrize("operation", checks.OPERATIONS)
+def test_kernel_equals_its_reference(operation, seed, interpreted):
+    interpreted(checks.equals_reference, "cpu", ["float32", "float16"][seed % 2], operation, seed)
+
+
+@pytest.mark.parametrize(("dtype", "batch_invariant"), [("float16", False), slow("float32", True)])
+def test_start_up_check_passes(dtype, batch_invariant, interpreted):
+    interpreted(checks.passes_the_start_up_check, "cpu", dtype, batch_invariant)
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        checks.a_broken_kernel_gives_way_to_its_reference,
+        checks.attention_is_checked_again_for_the_models_own_heads,
+        slow(checks.pages_past_two_billion_values_are_reached),
+        checks.a_graph_sees_adapters_that_come_later,
+        slow(checks.hundreds_of_sequences_find_their_rows),
+        slow(checks.steps_do_not_wait_for_the_device),
+        checks.the_sampler_draws_as_on_a_cpu_without_waiting,
+        slow(checks.two_ranks_generate_the_references_tokens),
+    ],
+)
+def test_check(check, interpreted):
+    interpreted(check, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("check", "dtype"),
+    [
+        (checks.a_row_has_the_same_bits_in_any_batch, "float32"),
+        slow(checks.a_reply_has_the_same_bits_under_load, "float16"),
+        slow(checks.half_precision_is_as_close_as_transformers, "float16"),
+    ],
+)
+def test_precision(check, dtype, interpreted):
+    interpreted(check, "cpu", dtype)
+
+
+@pytest.mark.parametrize(
+    ("family", "quantize"),
+    [("llama", None), slow("llama", "int8"), *(slow(family, None) for family in checks.MODELS if family != "llama")],
+)
+def test_engine_generates_the_references_tokens(family, quantize, interpreted):
+    interpreted(checks.the_engine_generates_the_references_tokens, "cpu", family, quantize)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "batch_invariant"), [("bfloat16", False), slow("bfloat16", True), slow("float16", False)]
+)
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_kernel_compiles_and_fits(capability, dtype, batch_invariant, compiled):
+    kernels = compiled(compiling.every_kernel, capability, dtype, batch_invariant)
+    assert {name for name, _, _ in kernels} == KERNELS - ({"_merge"} if batch_invariant else set())
+    assert all(shared <= SHARED_MEMORY[capability] for _, _, shared in kernels), kernels
+    assert all(prefetches for name, prefetches, _ in kernels if name in ("_attend", "_matmul")), kernels
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "shape",
+    [
+        ("bfloat16", 8, 64, 64),  # GPT-OSS
+        ("bfloat16", 1, 96, 96),  # Phi-3
+        ("bfloat16", 2, 256, 256),  # Gemma
+        ("bfloat16", 1, 192, 128),  # DeepSeek-V3
+        ("bfloat16", 71, 64, 64),  # Falcon
+        ("float32", 3, 64, 64),
+    ],
+)
+@pytest.mark.parametrize("capability", [80, 90])
+def test_attention_fits_for_real_heads(capability, shape, compiled):
+    kernels = compiled(compiling.attention, capability, *shape)
+    assert len(kernels) == 4
+    assert all(shared <= SHARED_MEMORY[capability] for _, _, shared in kernels), kernels
+
+
+def test_no_batch_size_compiles_again(compiled):
+    assert compiled(compiling.kernels_for_other_batches, 90) == []
+    assert compiled(compiling.kernels_for_a_requests_logits, 90) == []
+
+
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="the interpreter does run on a CPU")
+def test_kernels_that_cannot_run_are_an_error_only_when_asked_for(caplog):
+    cpu = torch.device("cpu")
+    with pytest.raises(StartupError, match="--kernels triton needs the Triton kernels, but the device is cpu"):
+        load_cuda_kernels(cpu, torch.float16, forced=True, batch_invariant=False)
+    with pytest.raises(StartupError, match="--batch_invariant needs"):
+        load_cuda_kernels(cpu, torch.float16, forced=False, batch_invariant=True)
+    assert load_cuda_kernels(cpu, torch.float16, forced=False, batch_invariant=False).name == "reference"
+    assert "SLOW reference kernels" in caplog.text
+    with pytest.raises(StartupError, match="--batch_invariant cannot hold"):
+        select_kernels(EngineConfig(kernels="reference", batch_invariant=True), cpu, torch.float16)
+
+
+@pytest.mark.parametrize("window", [None, 9])
+def test_the_reference_attends_in_pieces_of_bounded_size(window, monkeypatch):
+    kernels, spec = reference.Kernels(torch.device("cpu"), torch.float32), AttentionSpec(0.2, window)
+    whole = trials.attention(kernels, spec)
+    monkeypatch.setattr(reference, "_SCORES_AT_ONCE", 2000)
+    with mock.patch.object(reference, "_attend", wraps=reference._attend) as attend:
+        torch.testing.assert_close(trials.attention(kernels, spec), whole)
+    assert max(call.args[0].shape[:2].numel() * len(call.args[1]) for call in attend.call_args_list) <= 2000
+
+
+def test_only_a_sticky_cuda_error_ends_the_engine(tiny_model):
+    engine = load_engine(tiny_model)
+    engine.info = replace(engine.info, device="cuda:0")
+    with (
+        mock.patch.object(engine.runner, "forward", side_effect=RuntimeError("CUDA error")),
+        mock.patch("torch.cuda.synchronize", side_effect=[None, RuntimeError("illegal memory access")]),
+    ):
+        engine.submit([job(0, [5, 6])])
+        assert engine.step()[0].error
+        engine.submit([job(1, [5, 6])])
+        with pytest.raises(RuntimeError, match="illegal memory access"):
+            engine.step()
+
+
+@pytest.mark.slow
+def test_the_engine_benchmark_runs_without_a_gpu_or_the_web_stack():
+    script = f"import sys; sys.modules.update(dict.fromkeys({WEB_STACK})); import tests.gpu.test_gpu"
+    command = [sys.executable, "-c", f"{script}; from benchmarks.engine import main; main()", "--device", "cpu"]
+    output = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True, check=True).stdout
+    assert [line.split()[0] for line in output.splitlines()[-4:]] == ["kserve-llm", "generate", "batching", "limit"]

@@ -1,0 +1,136 @@
+"""Downloads, from a small hub on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from kserve_llm.config import EngineConfig
+from kserve_llm.errors import StartupError
+from kserve_llm.storage.model import fetch_model
+from tests.support.shared import ROOT
+
+COMMIT = "c" * 40
+NEEDED = {
+    "config.json": b"{}",
+    "tokenizer.json": b"{ }",
+    "chat_template.jinja": b"template",
+    "model.safetensors.index.json": json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}).encode(),
+    "1.safetensors": b"one",
+    "2.safetensors": b"two",
+}
+UNNEEDED = ["pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx", "onnx/config.json", "modeling.py"]
+MODELS = {
+    "org/good": NEEDED | {name: name.encode() for name in UNNEEDED},
+    "org/gated": NEEDED,
+    "org/pickled": {"config.json": b"{}", "pytorch_model.bin": b"pickle"},
+    "org/gguf": {"model.gguf": b"gguf"},
+}
+FETCH = """
+import json, sys
+from kserve_llm.config import EngineConfig
+from kserve_llm.errors import StartupError
+from kserve_llm.storage.model import fetch_model
+for settings in json.loads(sys.argv[1]):
+    try:
+        print(fetch_model(EngineConfig(**settings)))
+    except StartupError as error:
+        print(error)
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        self.server.paths.append(path)
+        owner, name, action, revision, file = [*path.removeprefix("/api/models")[1:].split("/", 4), "", "", "", ""][:5]
+        files = MODELS.get(f"{owner}/{name}")
+        if files is None:
+            self.reply(b"{}", 404, "RepoNotFound")
+        elif revision not in ("", "main", COMMIT):
+            self.reply(b"{}", 404, "RevisionNotFound")
+        elif action == "tree":
+            tree = [{"type": "file", "path": k, "size": len(v), "oid": digest(v)} for k, v in files.items()]
+            self.reply(json.dumps(tree).encode())
+        elif action != "resolve":
+            siblings = [{"rfilename": each} for each in files]
+            self.reply(json.dumps({"id": f"{owner}/{name}", "sha": COMMIT, "siblings": siblings}).encode())
+        elif name == "gated":
+            self.reply(b"{}", 403, "GatedRepo")
+        else:
+            self.reply(files[file])
+
+    do_HEAD = do_GET
+
+    def reply(self, body, status=200, error=""):
+        self.send_response(status)
+        headers = {"Content-Length": len(body), "X-Repo-Commit": COMMIT, "ETag": digest(body), "X-Error-Code": error}
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+def digest(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+
+        def fetch(*settings, **env):
+            env |= {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
+            env |= {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "no_proxy": "*"}
+            command = [sys.executable, "-c", FETCH, json.dumps(settings)]
+            return subprocess.check_output(command, cwd=ROOT, env=env, text=True).splitlines()
+
+        server.paths, server.fetch = [], fetch
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_only_what_is_needed_is_downloaded_and_only_once(hub):
+    (folder,) = hub.fetch({"model_id": "org/good"})
+    assert {file.name: file.read_bytes() for file in Path(folder).iterdir()} == NEEDED
+    hub.paths.clear()
+    assert hub.fetch({"model_id": "org/good"}) == [folder]
+    assert not hub.paths
+
+    (Path(folder) / "2.safetensors").unlink()
+    assert hub.fetch({"model_id": "org/good"}) == [folder]
+    assert (Path(folder) / "2.safetensors").read_bytes() == b"two"
+
+
+def test_each_failure_is_one_line(hub):
+    cases = {
+        "neither a folder nor a model on the hub": {"model_id": "org/typo"},
+        "is gated": {"model_id": "org/gated"},
+        "has no revision 'v9'": {"model_id": "org/good", "model_revision": "v9"},
+        "--allow_pickle": {"model_id": "org/pickled"},
+        "has no config.json": {"model_id": "org/gguf"},
+        "./org/good is not a folder": {"model_id": "./org/good"},
+    }
+    for message, line in zip(cases, hub.fetch(*cases.values()), strict=True):
+        assert message in line
+    assert not [path for path in hub.paths if path.endswith(".bin")]
+    (line,) = hub.fetch({"model_id": "org/good"}, HF_HUB_OFFLINE="1")
+    assert "downloading it failed" in line
+
+
+def test_storage_needs_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "kserve_storage", None)
+    with pytest.raises(StartupError, match=r"s3:// models need the storage extra"):
+        fetch_model(EngineConfig(model_id="s3://bucket/model"))
