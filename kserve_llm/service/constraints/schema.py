@@ -1,4 +1,4 @@
-"""Makes a JSON Schema fit for llguidance, by rewrites that admit nothing invalid. What remains unfit is refused."""
+"""Rewrites a JSON Schema into what llguidance enforces, admitting nothing invalid. The rest is refused."""
 
 import json
 import re
@@ -41,14 +41,14 @@ _DIGITS = 15  # that a double always holds
 
 
 class Unfit(Exception):
-    """The message continues the name of the request's field."""
+    """A constraint that is malformed or cannot be enforced. The message follows the name of the request's field."""
 
 
 def parse_schema(value: Any) -> Node:
     """A schema as an object, from an object, a boolean or JSON text."""
     if isinstance(value, str):
         try:
-            value = json.loads(value.removeprefix("\ufeff"))
+            value = json.loads(value.encode(errors="surrogatepass"))  # as bytes, it may start with a BOM
         except ValueError as error:
             raise Unfit(f"is not valid JSON: {error}") from None
     if value is False:
@@ -84,7 +84,7 @@ def fit_schema(root: Node) -> Node:
         node, path = waiting.pop()
         if isinstance(node, dict) and id(node) not in seen:
             seen.add(id(node))
-            _tidy(node)
+            _normalize(node)
             _fit_unenforced(node, path)
             _fit_numbers(node, path)
             _fit_property_counts(node, path)
@@ -122,7 +122,7 @@ def _resolve(reference: Any, root: Node) -> Any:
     return target
 
 
-def _tidy(node: Node) -> None:
+def _normalize(node: Node) -> None:
     for key in [key for key, value in node.items() if value is None and key != "const"]:
         del node[key]
     dialect = str(node.pop("$schema", ""))
@@ -145,7 +145,7 @@ def _fit_unenforced(node: Node, path: str) -> None:
         node.setdefault("additionalProperties", node.pop("unevaluatedProperties"))
     for key, kind in _UNENFORCED.items():
         if key in node and _has_effect(key, node) and (kind is None or _may_be(node, kind)):
-            raise _refusal(key, path)
+            raise _unenforceable(key, path)
         node.pop(key, None)
     for key in (*_INERT, "$dynamicAnchor", "$recursiveAnchor"):
         node.pop(key, None)
@@ -170,7 +170,7 @@ def _has_effect(key: str, node: Node) -> bool:
 def _fit_numbers(node: Node, path: str) -> None:
     for key in ("const", "enum", "multipleOf"):
         if _inexact(node.get(key)):
-            raise _refusal(key, path, f" on numbers of more than {_DIGITS} digits")
+            raise _unenforceable(key, path, f" on numbers of more than {_DIGITS} digits")
     for key in _COUNTS:
         if isinstance(node.get(key), float) and node[key].is_integer():
             node[key] = int(node[key])
@@ -180,7 +180,7 @@ def _fit_numbers(node: Node, path: str) -> None:
         for key in (bound, exclusive):
             if type(node.get(key)) in (int, float):
                 if inward * node[key] >= 10**_DIGITS:
-                    raise _refusal(key, path, f" on numbers of more than {_DIGITS} digits")
+                    raise _unenforceable(key, path, f" on numbers of more than {_DIGITS} digits")
                 node[key] = inward * _lower_bound(inward * node[key], key == exclusive)
 
 
@@ -208,7 +208,7 @@ def _fit_property_counts(node: Node, path: str) -> None:
     if isinstance(least, int) and least <= required:
         del node["minProperties"]
     elif isinstance(least, int) and least > required + 1 and not closed and _may_be(node, "object"):
-        raise _refusal("minProperties", path)  # the model could meet the count by repeating a name
+        raise _unenforceable("minProperties", path)  # the model could meet the count by repeating a name
     if isinstance(most, int) and closed and most >= len(node.get("properties") or ()):
         del node["maxProperties"]
 
@@ -258,5 +258,5 @@ def _is_anything(schema: Any) -> bool:
     return schema is True or schema == {}
 
 
-def _refusal(key: str, path: str, detail: str = "") -> Unfit:
+def _unenforceable(key: str, path: str, detail: str = "") -> Unfit:
     return Unfit(f"uses `{key}` at {excerpt(path, 200)}, which cannot be enforced{detail}")

@@ -9,7 +9,7 @@ from typing import Any
 from kserve_llm.service.request import Chat, Message, Tool, ToolCall
 from kserve_llm.service.text.tools import LLAMA, ToolPlan, own_format
 
-_PROMPT = """\
+_TOOL_PROMPT = """\
 You can call these functions:
 <tools>
 {tools}
@@ -107,7 +107,7 @@ def _function(tool: Tool) -> dict[str, Any]:
 def _tool_prompt(plan: ToolPlan) -> str:
     tools = "\n".join(json.dumps(_function(tool), ensure_ascii=False) for tool in plan.tools.values())
     rule = "Answer with a call." if plan.required else "If you need no call, or have its result, answer in plain words."
-    return _PROMPT.format(tools=tools, rule=rule)
+    return _TOOL_PROMPT.format(tools=tools, rule=rule)
 
 
 def _with_prompt(messages: list[dict[str, Any]], prompt: str, template: str) -> list[dict[str, Any]]:

@@ -20,28 +20,17 @@ from kserve_llm.storage.text import text_or_file
 from kserve_llm.types import ModelInfo
 
 # As template variables these would replace the conversation, or the template with a client's own code.
-_RESERVED = frozenset(
-    [
-        "messages",
-        "conversation",
-        "conversations",
-        "tools",
-        "chat_template",
-        "tokenize",
-        "add_generation_prompt",
-        "continue_final_message",
-        "padding",
-        "truncation",
-        "max_length",
-        "tokenizer_kwargs",
-        "self",
-    ]
-)
-_MOST_CHARACTERS_A_TOKEN = 32  # on average, over a whole prompt
+_RESERVED = {
+    *("messages", "conversation", "conversations", "tools", "chat_template", "tokenize", "tokenizer_kwargs", "self"),
+    *("add_generation_prompt", "continue_final_message", "padding", "truncation", "max_length"),
+}
+_MAX_CHARACTERS_PER_TOKEN = 32  # on average, over a whole prompt
 
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
+    """A prompt's token ids, and for a chat what its reply may hold."""
+
     ids: list[int]
     text: str | None  # None where the prompt came as ids, or was truncated
     chat: Chat | None = None
@@ -63,7 +52,7 @@ def load_tokenizer(folder: str, config: Config) -> Any:
     return tokenizer
 
 
-def _own_template(setting: str) -> str:
+def _read_template(setting: str) -> str:
     """Any text is valid Jinja, so the wrong file would become every chat's prompt."""
     template = text_or_file(setting, "--chat_template")
     with contextlib.suppress(ValueError, KeyError, TypeError):
@@ -74,12 +63,14 @@ def _own_template(setting: str) -> str:
 
 
 class Prompts:
+    """Turns texts and chats into token ids, with one tokenizer and its chat template."""
+
     def __init__(self, tokenizer: Any, config: Config, info: ModelInfo) -> None:
         self.tokenizer, self._config, self._info = tokenizer, config, info
         self.vocabulary = Vocabulary(tokenizer, info.eos_token_ids)
         self._templates = tokenizer.chat_template
         if config.chat_template is not None:
-            self._templates = _own_template(config.chat_template)
+            self._templates = _read_template(config.chat_template)
             try:
                 self._apply(self._templates, [{"role": "user", "content": "a"}], None, {})
             except jinja2.TemplateSyntaxError as error:
@@ -127,7 +118,7 @@ class Prompts:
     def _check_size(self, text: str) -> None:
         """Tokenizing takes a hundred times a text's memory, so one that cannot fit is refused unread."""
         context = self._info.max_model_len
-        if len(text) > (limit := max(context * _MOST_CHARACTERS_A_TOKEN, 2**18)):
+        if len(text) > (limit := max(context * _MAX_CHARACTERS_PER_TOKEN, 2**18)):
             message = f"must be at most {limit} characters and {context} tokens, got {len(text)} characters"
             raise InvalidRequest(message, field="prompt", code="context_length_exceeded")
 

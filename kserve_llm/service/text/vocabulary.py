@@ -14,6 +14,8 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Vocabulary:
+    """The bytes of each token id, and which ids are special tokens."""
+
     def __init__(self, tokenizer: Any, eos_token_ids: frozenset[int]) -> None:
         self._tokenizer = tokenizer
         self._added = {index: token.content for index, token in tokenizer.added_tokens_decoder.items()}
