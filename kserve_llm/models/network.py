@@ -23,7 +23,7 @@ class Projection:
             self.low_rank(x, out, segments)
 
 
-class Site(NamedTuple):
+class TargetModule(NamedTuple):
     """Where one of transformers' linear modules went: maybe joined to others, maybe split over ranks."""
 
     projection: Projection
@@ -52,7 +52,7 @@ class Network(Protocol):
     weight_bytes: int
     cache_bytes_per_token: int
     rope_switch: int | None
-    sites: Mapping[str, Site]  # by the module's name in transformers; the head is not among them
+    targets: Mapping[str, TargetModule]  # by the module's name in transformers; the head is not among them
     embedding_name: str
     head_name: str
     embedding_scale: float  # what `embed` multiplies the stored rows by
@@ -69,7 +69,7 @@ class Network(Protocol):
         The fused decoder calls nothing but kernels, and never reads `batch`, so the runner can capture it.
         """
 
-    def finish_logits(self, logits: Tensor) -> None:
+    def postprocess_logits(self, logits: Tensor) -> None:
         """Scale or cap the head's float32 output in place, as the model does."""
 
     def release(self, sequence_id: int) -> None: ...

@@ -40,14 +40,17 @@ class Rank:
         first = self.index * units // self.count
         return slice(offset + first * width, offset + (first + max(1, units // self.count)) * width)
 
-    def add_up(self, partial: Tensor) -> None:
+    def all_reduce(self, partial: Tensor) -> None:
         if self.count > 1:
             dist.all_reduce(partial)
 
-    def least(self, value: int, device: torch.device) -> int:
+    def all_reduce_min(self, value: int, device: torch.device) -> int:
         """Settle something that each rank measures for itself."""
         if self.count == 1:
             return value
         values = torch.tensor([value], dtype=torch.int64, device=device)
         dist.all_reduce(values, dist.ReduceOp.MIN)
         return int(values)
+
+    def barrier(self, device: torch.device) -> None:
+        self.all_reduce_min(0, device)

@@ -78,7 +78,7 @@ class Loader:
                 from kserve_llm.runtime.lora.adapters import Adapters
 
                 adapters = Adapters(network, kernels, config, self.folder)
-            spare = rank.least(self._spare_after_a_step(network, adapters), self.device)
+            spare = rank.all_reduce_min(self._spare_after_a_step(network, adapters), self.device)
             memory = sizing.divide_memory(config, limits, spare, network.cache_bytes_per_token, self.device)
             stepper = self._stepper(network, adapters, memory.blocks, memory.max_model_len)
             stepper.start_capturing(rank)
@@ -154,7 +154,7 @@ class Loader:
     def _spare_after_a_step(self, network: Network, adapters: "Adapters | None") -> int:
         """On a GPU, run the largest step on a cache of one block, and leave room for its peak."""
         device, limits = self.device, self._limits
-        self.rank.least(0, device)  # every rank's weights are in memory now
+        self.rank.barrier(device)  # every rank's weights are in memory now
         if device.type != "cuda":
             return sizing.spare_memory(self.config, device, self.rank)
         self._progress("Measuring the memory that a step needs")

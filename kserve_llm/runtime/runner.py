@@ -38,7 +38,7 @@ class LocalRunner:
             self._network.head(states, logits)
             if self._adapters:
                 self._adapters.adjust_logits(states, adapters, logits)
-            self._network.finish_logits(logits)
+            self._network.postprocess_logits(logits)
         return logits
 
     def release(self, sequence_id: int) -> None:

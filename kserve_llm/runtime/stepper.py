@@ -67,7 +67,7 @@ class Stepper:
     def start_capturing(self, rank: Rank) -> None:
         """Graphs are costly to make, so a few padded shapes are made now. A CPU's tapes are made as shapes come."""
         kernels = self._kernels
-        if self._network.path != "fused" or not rank.least(kernels.captures, kernels.device):
+        if self._network.path != "fused" or not rank.all_reduce_min(kernels.captures, kernels.device):
             return
         if not kernels.name.startswith("triton"):
             self._captures_recent = rank.count == 1  # a tape cannot hold an all-reduce
@@ -76,7 +76,7 @@ class Stepper:
             fault = self._capture_graphs()
         except RuntimeError as error:
             fault = one_line(error)
-        if not rank.least(fault is None, kernels.device):
+        if not rank.all_reduce_min(fault is None, kernels.device):
             logger.warning("CUDA GRAPHS ARE OFF, so decoding is slower: %s", fault or "they failed on another rank")
             self._graphs, self._decode_shapes, self._draft_shapes = {}, [], []
 

@@ -10,7 +10,7 @@ from kserve_llm.kernels.reference import Kernels
 from kserve_llm.models.batch import Batch
 from kserve_llm.models.fused.families import Architecture
 from kserve_llm.models.fused.layers import LayerReader
-from kserve_llm.models.network import Inputs, Site
+from kserve_llm.models.network import Inputs, TargetModule
 from kserve_llm.models.ranks import Rank
 from kserve_llm.models.weights.checkpoint import Weights
 
@@ -43,7 +43,7 @@ class Decoder:
         self._tables: list[Tensor | None] = []
         self._buffers: list[Tensor] = []
 
-        self.sites: Mapping[str, Site] = reader.sites
+        self.targets: Mapping[str, TargetModule] = reader.targets
         self.weight_bytes = reader.nbytes
         self.vocab_size, self.hidden_size = model.vocab_size, model.hidden_size
         self.cache_bytes_per_token = depth * 2 * self._kv_heads * model.head_dim * kernels.dtype.itemsize
@@ -78,7 +78,7 @@ class Decoder:
         attended_by_head = attended.unflatten(1, (-1, model.head_dim))
 
         def add_and_normalize(output_norm: Tensor | None, next_norm: Tensor) -> None:
-            self._rank.add_up(x)
+            self._rank.all_reduce(x)
             if output_norm is not None:
                 kernels.rms_norm(x, output_norm, eps, x)
             kernels.rms_norm(x, next_norm, eps, x, residual=hidden)
@@ -104,7 +104,7 @@ class Decoder:
             add_and_normalize(after_mlp, next_norm)
         return x
 
-    def finish_logits(self, logits: Tensor) -> None:
+    def postprocess_logits(self, logits: Tensor) -> None:
         if (cap := self._model.logit_cap) is not None:
             logits.div_(cap).tanh_().mul_(cap)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from kserve_llm.kernels.base import Linear
 from kserve_llm.kernels.reference import Kernels
 from kserve_llm.models.fused.families import Architecture
-from kserve_llm.models.network import Projection, Site
+from kserve_llm.models.network import Projection, TargetModule
 from kserve_llm.models.ranks import Rank
 from kserve_llm.models.weights.checkpoint import Weights
 
@@ -40,7 +40,7 @@ class LayerReader:
         self._model, self._weights, self._kernels, self._rank, self._int8 = model, weights, kernels, rank, int8
         first_norm = "layers.0.input_layernorm.weight"
         self._body = next((body for body in _STORED_BODIES if body + first_norm in weights), "model.")
-        self.sites: dict[str, Site] = {}
+        self.targets: dict[str, TargetModule] = {}
         self.nbytes = 0
 
     def embedding_and_head(self) -> tuple[Linear, Linear]:
@@ -115,8 +115,8 @@ class LayerReader:
         projection = Projection(self._linear(pieces, torch.cat([*biases.values()]) if biases else None))
         start = 0
         for name, out_features, outputs in modules:
-            site = Site(projection, in_features, out_features, inputs, outputs, start, biases.get(name))
-            self.sites[f"{self._model.body}.{name}"] = site
+            target = TargetModule(projection, in_features, out_features, inputs, outputs, start, biases.get(name))
+            self.targets[f"{self._model.body}.{name}"] = target
             start += sum(rows.stop - rows.start for rows in outputs)
         return projection
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from kserve_llm.kernels.base import Segments
 from kserve_llm.models.batch import Batch
-from kserve_llm.models.hf.hosted import HostedModel, Rows, Unsupported
 from kserve_llm.models.hf.probe import LENGTH, Plan, Probe
+from kserve_llm.models.hf.wrapped import Rows, Unsupported, WrappedModel
 from kserve_llm.models.network import Inputs
 
 logger = logging.getLogger(__name__)
@@ -31,11 +31,11 @@ class _Sequence:
 class Fallback:
     path = "fallback"
 
-    def __init__(self, hosted: HostedModel, probe: Probe) -> None:
+    def __init__(self, wrapped: WrappedModel, probe: Probe) -> None:
         """Find the quickest way to continue a sequence that gives the model's own result."""
-        self._hosted = hosted
+        self._wrapped = wrapped
         self._sequences: dict[int, _Sequence] = {}
-        parameters = inspect.signature(hosted.model.forward).parameters
+        parameters = inspect.signature(wrapped.model.forward).parameters
         self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in parameters), None)
         self._reach = 0  # the most tokens that may continue a cache; more start the sequence again
 
@@ -108,7 +108,7 @@ class Fallback:
             arguments["position_ids"] = torch.arange(at, at + total, device=device)[None]
         segments = Segments(torch.tensor([0, total], dtype=torch.int32, device=device), slot, total)
         rows = Rows(hidden, tokens, torch.full((total,), long, device=device), segments)
-        states, output = self._hosted.states(rows, **arguments)
+        states, output = self._wrapped.states(rows, **arguments)
         if self._reach:
             sequence.cache = output[self._cache_argument]
         return states[-count:]

@@ -15,22 +15,22 @@ from kserve_llm.kernels.reference import Kernels
 from kserve_llm.models.batch import Batch
 from kserve_llm.models.config import architecture_name, quantization, runs_own_code
 from kserve_llm.models.hf.fallback import Fallback
-from kserve_llm.models.hf.hosted import HostedModel, Unsupported
 from kserve_llm.models.hf.packed import Packed
 from kserve_llm.models.hf.probe import Probe
+from kserve_llm.models.hf.wrapped import Unsupported, WrappedModel
 from kserve_llm.models.network import Inputs, Network
 from kserve_llm.storage.model import one_line
 
 logger = logging.getLogger(__name__)
 
 
-class _GeneralNetwork(HostedModel):
+class _GeneralNetwork(WrappedModel):
     def __init__(self, model: Any, config: EngineConfig, kernels: Kernels) -> None:
         int8 = config.quantize == "int8"
         super().__init__(model, kernels, int8)
-        self._way = self._choose(config.model_path, Probe(self, int8))
-        self.keep_adaptable_sites()
-        self.path, self.cache_bytes_per_token = self._way.path, self._way.cache_bytes_per_token
+        self._executor = self._choose(config.model_path, Probe(self, int8))
+        self.keep_adaptable_targets()
+        self.path, self.cache_bytes_per_token = self._executor.path, self._executor.cache_bytes_per_token
 
     def _choose(self, path: str, probe: Probe) -> Packed | Fallback:
         name = type(self.model).__name__
@@ -45,13 +45,13 @@ class _GeneralNetwork(HostedModel):
         return Fallback(self, probe)
 
     def allocate(self, blocks: int, max_tokens: int, max_model_len: int) -> None:
-        self._way.allocate(blocks)
+        self._executor.allocate(blocks)
 
     def run(self, hidden: Tensor, inputs: Inputs, batch: Batch) -> Tensor:
-        return self._way.run(hidden, inputs, batch)
+        return self._executor.run(hidden, inputs, batch)
 
     def release(self, sequence_id: int) -> None:
-        self._way.release(sequence_id)
+        self._executor.release(sequence_id)
 
 
 def load_general(folder: Path, hf_config: Any, config: EngineConfig, kernels: Kernels) -> Network:

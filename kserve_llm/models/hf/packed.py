@@ -10,8 +10,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from kserve_llm.kernels.base import AttentionSpec, LayerCache, Layout
 from kserve_llm.models.batch import Batch
-from kserve_llm.models.hf.hosted import HostedModel, Rows, Unsupported
 from kserve_llm.models.hf.probe import BLOCKS, Probe
+from kserve_llm.models.hf.wrapped import Rows, Unsupported, WrappedModel
 from kserve_llm.models.network import Inputs
 
 _NAME = "kserve_llm"
@@ -34,16 +34,16 @@ class Packed:
 
     path = "packed"
 
-    def __init__(self, hosted: HostedModel, probe: Probe) -> None:
+    def __init__(self, wrapped: WrappedModel, probe: Probe) -> None:
         """Raises, and leaves the model as it was, unless the result is the model's own."""
-        _check_structure(hosted)
-        self._hosted, self._kernels = hosted, hosted.kernels
+        _check_structure(wrapped)
+        self._wrapped, self._kernels = wrapped, wrapped.kernels
         self._layers: list[_Layer] = []
         self._caches: list[LayerCache] = []
         self._layout: Layout
         self._calls = 0
         self._learning = True
-        hosted.model.set_attn_implementation(_NAME)
+        wrapped.model.set_attn_implementation(_NAME)
         try:
             error = probe.error(self.run, [(2, 1), (1, 3), (3, 2)])
             if not self._layers:
@@ -51,7 +51,7 @@ class Packed:
             if error > probe.tolerance:
                 raise Unsupported(f"a packed trial run was off by {error:.1%}")
         except Exception:
-            hosted.model.set_attn_implementation("eager")
+            wrapped.model.set_attn_implementation("eager")
             raise
         widths = sum(layer.kv_heads * (layer.key_dim + layer.value_dim) for layer in self._layers)
         self.cache_bytes_per_token = widths * self._kernels.dtype.itemsize
@@ -71,7 +71,7 @@ class Packed:
         try:
             # Given a padding mask, transformers does not search the positions for sequence boundaries.
             mask = torch.ones_like(positions)
-            states, _ = self._hosted.states(rows, position_ids=positions, attention_mask=mask, use_cache=False)
+            states, _ = self._wrapped.states(rows, position_ids=positions, attention_mask=mask, use_cache=False)
         finally:
             _running.reset(token)
         self._learning = False
@@ -105,18 +105,18 @@ class Packed:
         return out[None].to(value.dtype), None
 
 
-def _check_structure(hosted: HostedModel) -> None:
+def _check_structure(wrapped: WrappedModel) -> None:
     """What a short trial could miss: it shows only in long contexts, or is lost in the noise of low precision."""
-    kinds = set(getattr(hosted.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    kinds = set(getattr(wrapped.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     if kinds:
         raise Unsupported(f"it has {', '.join(sorted(kinds))} layers")
-    if getattr(hosted.config, "attn_temperature_tuning", False):
+    if getattr(wrapped.config, "attn_temperature_tuning", False):
         raise Unsupported("its attention temperature ignores position_ids")
-    if getattr(hosted.config, "alibi", False):
+    if getattr(wrapped.config, "alibi", False):
         raise Unsupported("it uses ALiBi")
-    if "position_ids" not in inspect.signature(hosted.model.forward).parameters:
+    if "position_ids" not in inspect.signature(wrapped.model.forward).parameters:
         raise Unsupported("it takes no position_ids")
-    if any(isinstance(module, nn.Conv1d) for module in hosted.model.get_decoder().modules()):
+    if any(isinstance(module, nn.Conv1d) for module in wrapped.model.get_decoder().modules()):
         raise Unsupported("it has convolutional or recurrent layers")
 
 

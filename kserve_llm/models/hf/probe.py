@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kserve_llm.kernels.base import Layout, Segments
 from kserve_llm.models.batch import Batch
-from kserve_llm.models.hf.hosted import HostedModel
+from kserve_llm.models.hf.wrapped import WrappedModel
 from kserve_llm.models.network import Inputs
 from kserve_llm.types import BLOCK_SIZE
 
@@ -20,17 +20,17 @@ BLOCKS = 2  # one for each sequence
 
 
 class Probe:
-    def __init__(self, hosted: HostedModel, int8: bool) -> None:
-        self._hosted = hosted
-        self._exact = hosted.kernels.dtype == torch.float32 and not int8
+    def __init__(self, wrapped: WrappedModel, int8: bool) -> None:
+        self._wrapped = wrapped
+        self._exact = wrapped.kernels.dtype == torch.float32 and not int8
         self.tolerance = 2e-3 if self._exact else 0.1
         # Low ids are common tokens, on which a real model is steadiest; the lowest are special.
-        top = min(hosted.vocab_size, 2000)
+        top = min(wrapped.vocab_size, 2000)
         self._tokens = np.random.default_rng(0).integers(top // 4, top, (BLOCKS, LENGTH), dtype=np.int32)
-        self._expected = [hosted.own_logits(self._on_device(tokens)) for tokens in self._tokens]
+        self._expected = [wrapped.own_logits(self._on_device(tokens)) for tokens in self._tokens]
 
     def _on_device(self, values: object) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=self._hosted.kernels.device)
+        return torch.tensor(values, dtype=torch.int32, device=self._wrapped.kernels.device)
 
     def error(self, run: Run, plan: Plan) -> float:
         """How far the logits are from the model's own, as a share of their spread. Never NaN."""
@@ -40,7 +40,7 @@ class Probe:
             owners = np.repeat(np.arange(len(done)), counts)
             positions = np.concatenate([np.arange(at, at + count) for at, count in zip(done, counts, strict=True)])
             done += np.array(counts, np.int32)
-            logits = self._hosted.logits(self._step(run, owners, positions, done))
+            logits = self._wrapped.logits(self._step(run, owners, positions, done))
             expected = torch.stack([self._expected[owner][at] for owner, at in zip(owners, positions, strict=True)])
             errors.append((logits - expected).std(-1) / expected.std(-1))
         rows = torch.cat(errors).nan_to_num(torch.inf)
@@ -65,7 +65,7 @@ class Probe:
         segments = Segments(moved(batch.starts), moved([-1] * count), int(counts.max()))
         layout = Layout(segments, moved(batch.cache_slots), moved(lengths), moved(batch.block_tables))
         inputs = Inputs(moved(batch.tokens), moved(positions), moved(positions), layout)
-        kernels = self._hosted.kernels
-        hidden = torch.empty(len(owners), self._hosted.hidden_size, dtype=kernels.dtype, device=kernels.device)
-        self._hosted.embed(inputs.tokens, hidden)
+        kernels = self._wrapped.kernels
+        hidden = torch.empty(len(owners), self._wrapped.hidden_size, dtype=kernels.dtype, device=kernels.device)
+        self._wrapped.embed(inputs.tokens, hidden)
         return run(hidden, inputs, batch)

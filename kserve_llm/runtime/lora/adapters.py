@@ -38,8 +38,8 @@ class Adapters:
         self._head = low_rank(network.head.in_features, network.vocab_size)
         self._embedding = low_rank(config.max_lora_rank, network.hidden_size)  # its input is `token_factors`' rows
         self._layers = {network.head_name: self._head, network.embedding_name: self._embedding}
-        for name, site in network.sites.items():
-            projection = site.projection
+        for name, target in network.targets.items():
+            projection = target.projection
             if projection.low_rank is None:
                 projection.low_rank = low_rank(projection.linear.in_features, projection.linear.out_features)
             self._layers[name] = projection.low_rank
@@ -96,13 +96,13 @@ class Adapters:
                 return LowRankWeights(0, a, b, scaling)
             scale = _ratio(magnitude, base.head_norms(factors))
             return LowRankWeights(0, a, b, scaling, scale, _bias_shift(base.head_bias(), scale))
-        site = network.sites[name]
-        b = torch.cat([b[rows] for rows in site.outputs])
+        target = network.targets[name]
+        b = torch.cat([b[rows] for rows in target.outputs])
         if magnitude is None:
-            return LowRankWeights(site.start, a[:, site.inputs], b, scaling)
-        magnitude = torch.cat([magnitude[rows] for rows in site.outputs])
-        scale = _ratio(magnitude, base.site_norms(name, site, Factors(a, b, scaling)))
-        return LowRankWeights(site.start, a[:, site.inputs], b, scaling, scale, _bias_shift(site.bias, scale))
+            return LowRankWeights(target.start, a[:, target.inputs], b, scaling)
+        magnitude = torch.cat([magnitude[rows] for rows in target.outputs])
+        scale = _ratio(magnitude, base.target_norms(name, target, Factors(a, b, scaling)))
+        return LowRankWeights(target.start, a[:, target.inputs], b, scaling, scale, _bias_shift(target.bias, scale))
 
     def _check_finite(self, name: str, *tensors: Tensor | None) -> None:
         largest = torch.finfo(self._kernels.dtype).max

@@ -11,7 +11,7 @@ from kserve_llm.config import EngineConfig
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.kernels.reference import Kernels
 from kserve_llm.models.fused.layers import _STORED_BODIES
-from kserve_llm.models.network import Network, Site
+from kserve_llm.models.network import Network, TargetModule
 from kserve_llm.models.weights.checkpoint import Checkpoint
 from kserve_llm.runtime.lora.changes import Factors
 from kserve_llm.storage.model import weight_files
@@ -25,13 +25,13 @@ class BaseWeights:
     def __init__(self, network: Network, kernels: Kernels, config: EngineConfig, folder: Path) -> None:
         self._network, self._device, self._config, self._folder = network, kernels.device, config, folder
 
-    def site_norms(self, name: str, site: Site, whole: Factors) -> Tensor:
+    def target_norms(self, name: str, target: TargetModule, whole: Factors) -> Tensor:
         """DoRA's divisors: the length of each changed row that this rank holds. `whole.b` holds only those rows."""
-        linear = site.projection.linear
-        if linear.in_features == site.in_features:
-            blocks = self._blocks(linear.rows, site.start, len(whole.b), site.in_features)
+        linear = target.projection.linear
+        if linear.in_features == target.in_features:
+            blocks = self._blocks(linear.rows, target.start, len(whole.b), target.in_features)
         else:  # other ranks hold the rest of each row
-            blocks = iter([(slice(None), self._stored(name, site).to(self._device, torch.float32))])
+            blocks = iter([(slice(None), self._stored(name, target).to(self._device, torch.float32))])
         return self._row_norms(blocks, whole)
 
     def head_norms(self, factors: Factors) -> Tensor:
@@ -87,12 +87,12 @@ class BaseWeights:
             read(torch.arange(start + first, start + last, dtype=torch.int32, device=self._device), rows)
             yield slice(first, last), rows
 
-    def _stored(self, name: str, site: Site) -> Tensor:
+    def _stored(self, name: str, target: TargetModule) -> Tensor:
         if self._config.random_weights:
             raise InvalidRequest("use_dora is not supported with both --random_weights and --tensor_parallel_size")
         spellings = (f"{body}layers.{name.rpartition('layers.')[2]}.weight" for body in _STORED_BODIES)
         stored = next(spelling for spelling in spellings if spelling in self._checkpoint)
-        return self._checkpoint.read(stored, site.out_features, site.in_features)
+        return self._checkpoint.read(stored, target.out_features, target.in_features)
 
     @cached_property
     def _checkpoint(self) -> Checkpoint:

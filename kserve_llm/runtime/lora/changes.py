@@ -91,7 +91,7 @@ def _read_part(part: AdapterPart, network: Network, max_rank: int) -> Changes:
         return tensors.pop(name)
 
     embedding, head, vocabulary = network.embedding_name, network.head_name, network.vocab_size
-    widths = {name: (site.in_features, site.out_features) for name, site in network.sites.items()}
+    widths = {name: (target.in_features, target.out_features) for name, target in network.targets.items()}
     widths |= {embedding: (vocabulary, network.hidden_size), head: (network.head.in_features, vocabulary)}
     for name in tensors:
         if ".lora_" in name and (module := name.partition(".lora_")[0]) not in widths:
@@ -112,7 +112,7 @@ def _read_part(part: AdapterPart, network: Network, max_rank: int) -> Changes:
     try:
         for name, (inputs, outputs) in widths.items():
             tied = options.get("ensure_weight_tying") and name == head and f"{name}.lora_A.weight" in tensors
-            if not (tied or is_target(options, name, inner=name in network.sites)):
+            if not (tied or is_target(options, name, inner=name in network.targets)):
                 continue
             rank, scaling = rank_and_scaling(options, name)
             if rank > max_rank:

@@ -102,7 +102,7 @@ class ParallelRunner:
                 threading.Thread(target=self._watch, args=(worker,), name="rank watch", daemon=True).start()
             loader.rank.join(rendezvous, loader.device)
             self._local = loader.make_runner(network)
-            loader.rank.least(0, loader.device)  # no rank needs the rendezvous any more
+            loader.rank.barrier(loader.device)  # no rank needs the rendezvous any more
 
     def _watch(self, worker: _Worker) -> None:
         obituary = worker.obituary()

@@ -44,7 +44,7 @@ def main() -> None:
         time.sleep(_LAST_WORD_SECONDS)
         logging.error("%s", error)
         return
-    rank.least(0, loader.device)
+    rank.barrier(loader.device)
 
     prepared: dict[int, Any] = {}
 

@@ -22,7 +22,7 @@ def assert_matches(model):
     modules, network = dict(reference.named_modules()), runner._network
     assert modules[network.embedding_name] is reference.get_input_embeddings()
     assert modules[network.head_name] is reference.get_output_embeddings()
-    assert set(network.sites) == {name for name in modules if name.endswith("_proj") and "vision" not in name}
+    assert set(network.targets) == {name for name in modules if name.endswith("_proj") and "vision" not in name}
     return runner.info
 
 

@@ -208,8 +208,8 @@ def test_an_adapter_changes_only_its_sequence(family, tmp_path):
 def test_a_weight_that_the_model_reads_directly_works_and_takes_no_adapter(tmp_path):
     folder = save_tiny_model(tmp_path, "bloom", pretraining_tp=2, slow_but_exact=True)
     runner = load(folder)
-    assert "transformer.h.0.self_attention.query_key_value" in runner._network.sites
-    assert "transformer.h.0.self_attention.dense" not in runner._network.sites
+    assert "transformer.h.0.self_attention.query_key_value" in runner._network.targets
+    assert "transformer.h.0.self_attention.dense" not in runner._network.targets
     assert_matches(runner, folder)
 
 
@@ -225,7 +225,7 @@ def test_the_fallback_can_be_forced_and_forgets_released_sequences(neox):
     runner = load(neox, model_path="fallback")
     assert runner.info.path == "fallback"
     assert_matches(runner, neox)
-    assert not runner._network._way._sequences
+    assert not runner._network._executor._sequences
 
 
 def test_a_forced_path_that_would_be_wrong_is_refused(tmp_path):

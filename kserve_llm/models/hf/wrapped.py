@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from kserve_llm.kernels.base import Linear, Segments
 from kserve_llm.kernels.reference import Kernels
-from kserve_llm.models.network import Projection, Site
+from kserve_llm.models.network import Projection, TargetModule
 
 _ROUTERS = {"gate", "router"}  # small, and an error there picks another expert, so never quantized
 _METADATA = {
@@ -35,7 +35,7 @@ class Rows(NamedTuple):
     segments: Segments
 
 
-class _StandIn(Tensor):
+class _Placeholder(Tensor):
     """Takes a freed weight's place. If the model computes with it directly, the values are read back and kept."""
 
     linear: Linear
@@ -72,7 +72,7 @@ def _is_plain_linear(module: Any) -> bool:
     )
 
 
-class HostedModel:
+class WrappedModel:
     """What the packed path and the fallback share. Outside `states`, the model still behaves as transformers' own."""
 
     def __init__(self, model: Any, kernels: Kernels, int8: bool) -> None:
@@ -97,32 +97,34 @@ class HostedModel:
         self._embed = embedding.forward
         embedding.forward, head.forward = self._enter, self._leave  # type: ignore[method-assign, assignment]
 
-        sites: dict[str, Site] = {}
-        self.sites: Mapping[str, Site] = sites
+        targets: dict[str, TargetModule] = {}
+        self.targets: Mapping[str, TargetModule] = targets
         for module, name in names.items():
             if _is_plain_linear(module) and module.weight.dtype == kernels.dtype:
                 linear = self._adopt(module, int8 and not _ROUTERS & {*name.split(".")[-2:]})
                 projection, width, height = Projection(linear), linear.in_features, linear.out_features
-                sites[name] = Site(projection, width, height, slice(0, width), (slice(0, height),), 0, module.bias)
+                targets[name] = TargetModule(
+                    projection, width, height, slice(0, width), (slice(0, height),), 0, module.bias
+                )
                 module.forward = partial(self._project, name, projection)
-        kept = [tensor for tensor in (*model.parameters(), *model.buffers()) if not isinstance(tensor, _StandIn)]
+        kept = [tensor for tensor in (*model.parameters(), *model.buffers()) if not isinstance(tensor, _Placeholder)]
         if kernels.device.type == "cpu":
             for tensor in kept:
                 if type(tensor) in (Tensor, nn.Parameter):  # one view would keep the whole checkpoint mapped
                     tensor.data = tensor.data.clone()
-        linears = [self.head, *(site.projection.linear for site in self.sites.values())]
+        linears = [self.head, *(target.projection.linear for target in self.targets.values())]
         self.weight_bytes: int = sum(part.nbytes for part in (*kept, *linears))
         self.rope_switch = self._pin_long_rope()
-        self._scale, self._cap = self._measure_finish()
+        self._scale, self._cap = self._measure_scale_and_cap()
 
     def _adopt(self, module: Any, int8: bool) -> Linear:
         transposed = isinstance(module, Conv1D)
         weight = module.weight.data
         bias = None if module.bias is None else module.bias.data.clone()
         linear = self.kernels.linear(weight.T.contiguous() if transposed else weight, bias, int8=int8)
-        stand_in = weight.new_empty(1).expand(weight.shape).as_subclass(_StandIn)
-        stand_in.linear, stand_in.transposed = linear, transposed
-        module._parameters["weight"] = stand_in
+        placeholder = weight.new_empty(1).expand(weight.shape).as_subclass(_Placeholder)
+        placeholder.linear, placeholder.transposed = linear, transposed
+        module._parameters["weight"] = placeholder
         return linear
 
     def _project(self, name: str, projection: Projection, x: Tensor) -> Tensor:
@@ -150,7 +152,7 @@ class HostedModel:
         self.head(states.contiguous(), logits)
         return logits
 
-    def _measure_finish(self) -> tuple[float, float | None]:
+    def _measure_scale_and_cap(self) -> tuple[float, float | None]:
         """Models name their logit scale and soft cap in many ways, so pass a tiny and a huge logit through."""
         tiny, huge = 2.0**-12, 2.0**40
         self._logits = torch.zeros(self.vocab_size, device=self.kernels.device)
@@ -188,11 +190,11 @@ class HostedModel:
         chosen = self._rows.long_rope[:, None]
         return tuple(torch.where(chosen, far[..., :-1, :], near) for far, near in zip(long, short, strict=True))
 
-    def keep_adaptable_sites(self) -> None:
+    def keep_adaptable_targets(self) -> None:
         """An adapter finds its rows by position, so it cannot change an expert, or a layer that is not called."""
-        self.sites = {
-            name: site
-            for name, site in self.sites.items()
+        self.targets = {
+            name: target
+            for name, target in self.targets.items()
             if self._aligned.get(name)
             and "experts" not in name.split(".")
             and "restored" not in vars(self.model.get_submodule(name).weight)
@@ -201,7 +203,7 @@ class HostedModel:
     def embed(self, tokens: Tensor, out: Tensor) -> None:
         out.copy_(self._embed(tokens))
 
-    def finish_logits(self, logits: Tensor) -> None:
+    def postprocess_logits(self, logits: Tensor) -> None:
         if self._cap is not None:
             logits.mul_(self._scale / self._cap).tanh_().mul_(self._cap)
         elif self._scale != 1:
@@ -209,7 +211,7 @@ class HostedModel:
 
     def logits(self, states: Tensor) -> Tensor:
         logits = self._raw_logits(states)
-        self.finish_logits(logits)
+        self.postprocess_logits(logits)
         return logits
 
     @torch.no_grad()
