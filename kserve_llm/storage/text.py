@@ -1,17 +1,34 @@
-"""Settings that are given as text, or as the file that holds it."""
+"""Bytes into text, as editors and clients write it: UTF-8, -16 or -32, with or without a BOM."""
 
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 from kserve_llm.errors import StartupError
 
 
-def read_text(path: str, flag: str) -> str:
-    """A file as editors save it: UTF-8, -16 or -32, with or without a BOM, with any line ending."""
+def decode(raw: bytes, errors: str = "strict") -> str:
+    return raw.decode(json.detect_encoding(raw), errors)
+
+
+def json_object(raw: bytes) -> dict[str, Any]:
+    """Raises `ValueError`, with a message that continues the file's name."""
     try:
-        raw = Path(path).read_bytes()
-        return raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n").replace("\r", "\n")
+        content = json.loads(decode(raw))
+    except UnicodeError:
+        raise ValueError("is not UTF-8 or UTF-16 text: save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"is not plain JSON, or is half-copied: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError("must hold a JSON object")
+    return content
+
+
+def read_text(path: str, flag: str) -> str:
+    """The file that a flag names, with its line endings made plain."""
+    try:
+        return decode(Path(path).read_bytes()).replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
         raise StartupError(f"{flag}: cannot read {path}: {error.strerror}") from None
     except UnicodeError:

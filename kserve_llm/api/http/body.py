@@ -1,22 +1,14 @@
 """From a request's bytes to a schema, with errors that name the field."""
 
-import codecs
-import json
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
 import orjson
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    GetCoreSchemaHandler,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 
 from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest, excerpt
+from kserve_llm.storage.text import decode
 
 Model = TypeVar("Model", bound=BaseModel)
 _OBJECT_COST = 10  # in values: an object may become a model, which takes far more time and memory than a number
@@ -69,12 +61,10 @@ class Answer(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True, protected_namespaces=())
 
 
-def parse_json(raw: bytes, config: Config, field: str | None = None) -> Any:
-    """Parse a body, or with `field` a JSON string inside one, in UTF-8, -16 or -32, with or without a BOM."""
-    subject = "" if field else "the body "
-    encoding = json.detect_encoding(raw)
+def parse_json(source: bytes | str, config: Config, field: str | None = None) -> Any:
+    """Parse a body, or with `field` a JSON string inside one. Both have the same limits on depth and values."""
     try:
-        raw = raw.removeprefix(codecs.BOM_UTF8) if encoding.startswith("utf-8") else raw.decode(encoding).encode()
+        raw = decode(source.encode() if isinstance(source, str) else source).encode()
         values, depth = _measure(raw, config)
         if depth > config.max_json_depth:
             problem = _too_deep(depth, config)
@@ -84,18 +74,17 @@ def parse_json(raw: bytes, config: Config, field: str | None = None) -> Any:
         elif not raw.strip():
             problem = "is empty, and must be JSON"
         else:
-            raw.decode()  # orjson would blame surrogates for any bad byte
             return orjson.loads(raw)
     except UnicodeError as error:
         problem = f"must be UTF-8, but byte {getattr(error, 'start', 0)} is not"
     except orjson.JSONDecodeError as error:
         problem = f"is not valid JSON: {error}"
-    raise InvalidRequest(subject + problem, field=field)
+    raise InvalidRequest(problem if field else f"the body {problem}", field=field)
 
 
 def check_depth(raw: bytes, config: Config) -> None:
     """For a body that another will parse, and that may not be JSON at all."""
-    text = raw.removeprefix(codecs.BOM_UTF8).lstrip()
+    text = decode(raw, "replace").lstrip().encode()
     if text.startswith((b"{", b"[")) and (depth := _measure(text, config)[1]) > config.max_json_depth:
         raise InvalidRequest(f"the body {_too_deep(depth, config)}")
 

@@ -1,19 +1,16 @@
 """Replies that are too large to write on the event loop, or to hold at all."""
 
-import asyncio
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.service.generation import Generation
 from kserve_llm.service.request import Chunk
+from kserve_llm.system.threads import Pool
 
 T = TypeVar("T")
-_INLINE, _HUGE = 512, 64 * 1024  # tokens
-# Huge replies wait for each other, and never in front of ordinary ones.
-_LANES = ThreadPoolExecutor(1, "write"), ThreadPoolExecutor(1, "write-huge")
+_WRITERS = Pool("write", inline=512, huge=64 * 1024)  # sizes in tokens
 
 
 def size_of(chunks: Iterable[Chunk]) -> int:
@@ -27,7 +24,7 @@ def size_of(chunks: Iterable[Chunk]) -> int:
 
 
 async def written(size: int, write: Callable[[], T]) -> T:
-    return write() if size <= _INLINE else await asyncio.get_running_loop().run_in_executor(_LANES[size > _HUGE], write)
+    return await _WRITERS.run(write, size=size)
 
 
 async def whole(generation: Generation, config: Config, write: Callable[[list[list[Chunk]]], T]) -> T:

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -20,18 +19,17 @@ from kserve_llm.service.catalog import Catalog
 from kserve_llm.service.generate import Service
 from kserve_llm.service.generation import Generation
 from kserve_llm.service.request import Request
+from kserve_llm.system.threads import Pool
 
 logger = logging.getLogger(__name__)
 CALL = "kserve_llm.call"  # where the ASGI scope holds the `Call`, for the request log
 T = TypeVar("T")
-_INLINE_BYTES = 64 * 1024
-# One thread, so that large bodies wait for each other: they neither multiply in memory nor crowd out the loop.
-_PARSER = ThreadPoolExecutor(1, "parse")
+_PARSERS = Pool("parse", inline=64 * 1024, huge=2**20)  # sizes in bytes
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
 async def parsed(size: int, read: Callable[[], T]) -> T:
-    return read() if size <= _INLINE_BYTES else await asyncio.get_running_loop().run_in_executor(_PARSER, read)
+    return await _PARSERS.run(read, size=size)
 
 
 @dataclass(frozen=True)
