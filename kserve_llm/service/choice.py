@@ -9,6 +9,8 @@ from kserve_llm.types import FinishReason, Job, Output, ScoredToken
 
 
 class Choice:
+    """One sequence of a request. It detokenizes, applies stop strings, and parses a chat's reply."""
+
     def __init__(
         self, index: int, job: Job, prompt: Encoded, request: Request, parameters: Parameters, vocabulary: Vocabulary
     ) -> None:
@@ -20,8 +22,7 @@ class Choice:
         self._stops = StopStrings(parameters.stop, request.keep_stop_text) if parameters.stop else None
         self._reader = None
         if prompt.chat is not None:
-            constrained = request.constraint is not None
-            self._reader = ReplyReader(prompt.plan, prompt.reasoning, prompt.chat.split_reasoning, constrained)
+            self._reader = ReplyReader(prompt.plan, prompt.reasoning, request.constraint is not None)
 
     def read(self, output: Output) -> list[Chunk]:
         """Tokens that the engine drew past a stop string are dropped."""

@@ -25,6 +25,8 @@ _RULE_OPTION = re.compile(r"^[ \t]*[?!]*[\w-]+[ \t]*\[.*?\b(stop|max_tokens|temp
 
 
 class Compiler:
+    """Writes and checks grammars for one tokenizer."""
+
     def __init__(self, tokenizer_json: str, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
         self.vocabulary = load_vocabulary(tokenizer_json, vocab_size, eos_token_ids)
         added = {token["content"]: token["id"] for token in json.loads(tokenizer_json)["added_tokens"]}

@@ -12,6 +12,8 @@ Part = dict[str, Any]  # one of the grammars in llguidance's list
 
 
 class GrammarWriter:
+    """Collects the Lark rules of one reply's grammar."""
+
     def __init__(self, special_tokens: Mapping[str, int]) -> None:
         self._special = special_tokens
         self._rules = ["TEXT: /(?s:.+)/", f"PADDING: /\\n{{1,{MAX_PADDING}}}/"]

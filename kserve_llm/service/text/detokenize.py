@@ -11,7 +11,7 @@ _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Detokenizer:
-    """Bytes that end in the middle of a character wait for the rest, and are dropped if it never comes."""
+    """Gives each token of one text its characters. Part of a character waits for the rest, or is dropped."""
 
     def __init__(self, vocabulary: Vocabulary, before: Sequence[int] = (), verbatim: bool = False) -> None:
         self._vocabulary = vocabulary
@@ -40,7 +40,7 @@ def describe(vocabulary: Vocabulary, ids: Sequence[int], scores: Sequence[Scored
 
 
 class StopStrings:
-    """Holds text back while it may be the start of a stop string."""
+    """Finds stop strings in a stream of text, which it holds back while it may be the start of one."""
 
     def __init__(self, stops: Sequence[str], keep: bool) -> None:
         self._stops, self._keep = stops, keep

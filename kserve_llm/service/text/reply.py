@@ -14,6 +14,8 @@ _JSON_MARKS = re.compile(r'\\.?|["{}]', re.DOTALL)
 
 
 class Reasoning(Enum):
+    """Whether a reply holds thinking, as far as its prompt tells."""
+
     NONE = "none"
     POSSIBLE = "possible"  # the reply may open a thought
     OPEN = "open"  # the prompt ends inside one
@@ -30,15 +32,14 @@ def reasoning_of(template: str | None, prompt_text: str) -> Reasoning:
 
 
 class ReplyReader:
-    """Each state takes what it can from the pending text, and says whether the next may go on at once.
+    """A streaming parser of one reply. Each state takes what it can, and says whether the next may go on at once.
 
     What is held back is short, so reading takes linear time, and the result does not depend on how the text is split.
     `constrained` says that the request has a constraint of its own, apart from its tools.
     """
 
-    def __init__(self, plan: ToolPlan | None, reasoning: Reasoning, split_reasoning: bool, constrained: bool) -> None:
+    def __init__(self, plan: ToolPlan | None, reasoning: Reasoning, constrained: bool) -> None:
         self._plan = plan.beside_constraint() if plan and constrained else plan
-        self._split = split_reasoning
         self._needs_ending = constrained or bool(plan and plan.required)
         self.markers = frozenset(plan.format.markers if plan else ())
         if reasoning is not Reasoning.NONE:
@@ -76,7 +77,7 @@ class ReplyReader:
     def _opening(self) -> bool:
         padding = self._padding()
         if self._pending.startswith(THINK, padding):
-            self._aside(self._take(padding + len(THINK)))
+            self._take(padding + len(THINK))
             return self._go(self._thought_start)
         return not self._may_become([THINK], padding) and self._go(self._answer)
 
@@ -85,9 +86,7 @@ class ReplyReader:
 
     def _thought(self) -> bool:
         text, marker = self._until([END_THINK])
-        if self._split:
-            self._reasoning += text
-        self._aside(text + marker)
+        self._reasoning += text
         return bool(marker) and self._go(self._thought_end)
 
     def _thought_end(self) -> bool:
@@ -163,11 +162,6 @@ class ReplyReader:
         taken, self._pending = self._pending[:count], self._pending[count:]
         return taken
 
-    def _aside(self, text: str) -> None:
-        """A thought and its markers stay in the content where reasoning is not split off."""
-        if not self._split:
-            self._content += text
-
     def _padding(self) -> int:
         start = self._pending[:MAX_PADDING]
         return len(start) - len(start.lstrip("\n"))
@@ -176,7 +170,7 @@ class ReplyReader:
         padding = self._padding()
         if padding == len(self._pending) < MAX_PADDING and not self._last:
             return False
-        self._aside(self._take(padding))
+        self._take(padding)
         return True
 
     def _may_become(self, markers: Collection[str], start: int = 0) -> bool:

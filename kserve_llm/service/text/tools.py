@@ -13,7 +13,7 @@ _NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
 
 @dataclass(frozen=True)
 class CallFormat:
-    """Calls are: opener, lead, NAME, middle, ARGUMENTS, close; for each further one `again`, NAME and so on; end.
+    """A family's call syntax: opener, lead, NAME, middle, ARGUMENTS, close; `again` and NAME for the next call; end.
 
     The grammar enforces these very strings, so the reader can count on them.
     """
@@ -58,6 +58,8 @@ MISTRAL_ARGS = CallFormat(
 
 @dataclass(frozen=True)
 class ToolPlan:
+    """The calls that one request allows, and how the model writes them."""
+
     format: CallFormat
     tools: Mapping[int, Tool]  # those that may be called, by their place in the request
     required: bool

@@ -34,8 +34,8 @@ def plan_for(form=tools.HERMES, required=False, parallel=True):
     return ToolPlan(form, TOOLS, required, parallel)
 
 
-def read(pieces, plan=None, reasoning=Reasoning.NONE, split=True, constrained=False):
-    reader = ReplyReader(plan, reasoning, split, constrained)
+def read(pieces, plan=None, reasoning=Reasoning.NONE, constrained=False):
+    reader = ReplyReader(plan, reasoning, constrained)
     content, thought, calls, ids = "", "", [], set()
     for index, piece in enumerate(pieces, 1):
         text, more, deltas = reader.feed(piece, index == len(pieces))
@@ -93,11 +93,11 @@ def test_any_text_in_any_split_reads_the_same(form):
         words += [f"}}{form.close}{form.again}ping{form.middle}{{", form.close] * 3
     for _ in range(600):
         text = "".join(rng.choices(words, k=rng.randrange(12)))
-        options = plan, rng.choice(list(Reasoning)), rng.random() < 0.7, rng.random() < 0.3
+        options = plan, rng.choice(list(Reasoning)), rng.random() < 0.3
         whole = read([text], *options)
         for pieces in splits(text, rng):
             assert read(pieces, *options) == whole, pieces
-        if plan is None and not options[2]:
+        if plan is None and options[1] is Reasoning.NONE:
             assert whole[0] == text
 
 
@@ -147,7 +147,7 @@ def test_the_constraint_starts_after_the_thought(kit):
 
 
 def test_arguments_stream_and_a_cut_call_is_not_whole():
-    reader = ReplyReader(plan_for(), Reasoning.NONE, True, False)
+    reader = ReplyReader(plan_for(), Reasoning.NONE, False)
     assert reader.feed("Let me look.\n<tool", False) == ("Let me look.", "", [])
     assert not reader.constrained
     (first,) = reader.feed('_call>\n{"name": "get", "arguments": {"te', False)[2]
