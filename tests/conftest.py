@@ -1,15 +1,22 @@
 """Fixtures that every area shares. Nothing here imports the web stack, which a GPU machine may lack."""
 
+import functools
 import os
 import socket
+import ssl
 from pathlib import Path
 
 import pytest
 
-from tests.support.server import SMOL, serve
+pytest_plugins = ["tests.support.servers"]
 
 # Tests run several engines on few cores, where spinning threads would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# The tests start dozens of processes, and each would compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # or importing litellm fetches it
+# Every new HTTP client would read all the root certificates, which takes longer than most requests.
+ssl.create_default_context = functools.cache(ssl.create_default_context)
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -26,18 +33,6 @@ def tiny_model(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("tiny"))
 
 
-@pytest.fixture(scope="session")
-def tiny_server(tiny_model):
-    with serve(tiny_model, "--kv_cache_size", "64Mi") as server:
-        yield server
-
-
-@pytest.fixture(scope="session")
-def smol_server():
-    with serve(SMOL, "--kv_cache_size", "1Gi", name="smol") as server:
-        yield server
-
-
 @pytest.fixture
 def only_loopback(monkeypatch):
     """Some clients look a model up on the hub, whatever URL they were given."""
@@ -49,7 +44,6 @@ def only_loopback(monkeypatch):
         return resolve(host, *args, **kwargs)
 
     monkeypatch.setattr(socket, "getaddrinfo", resolve_loopback)
-    monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")
     monkeypatch.setenv("no_proxy", "*")
 
 

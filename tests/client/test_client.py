@@ -31,8 +31,7 @@ from kserve_llm.client import (
     UnavailableError,
 )
 from kserve_llm.client.output import Output
-from tests.support.adapters import save_adapter
-from tests.support.server import serve, wait_for
+from tests.support.server import KEYS, wait_for
 from tests.support.shared import ROOT
 
 PROMPT = "this is a test of the"
@@ -44,17 +43,8 @@ EVENT = (
 
 
 @pytest.fixture(scope="module")
-def server(tiny_model, tmp_path_factory):
-    adapters = tmp_path_factory.mktemp("adapters")
-    save_adapter(tiny_model, adapters / "tuned" / "2", spread=0.3)
-    flags = [
-        "--adapter_dir",
-        adapters,
-        "--enable_adapter_routes",
-        "--logits_processors=tests/api/tgi/failing.py:Failing",
-    ]
-    with serve(tiny_model, "--kv_cache_size=64Mi", *flags, env={"KSERVE_LLM_API_KEYS": "key"}) as server:
-        yield server
+def server(full_server):
+    return full_server
 
 
 class Blocking:
@@ -84,7 +74,7 @@ def connect(request):
     clients = []
     with asyncio.Runner() as runner:
 
-        def connect(url, *args, api_key="key\n", **options):
+        def connect(url, *args, api_key=f"{KEYS[0]}\n", **options):
             kind = Client if request.param == "sync" else AsyncClient
             client = kind(url, *args, api_key=api_key, **options)
             clients.append(client if kind is Client else Blocking(runner, client))
@@ -101,8 +91,8 @@ def client(connect, server):
 
 
 def test_generate_and_stream(client, server):
-    body, headers = {"text_input": PROMPT, "parameters": GREEDY}, {"authorization": "Bearer key"}
-    expected = httpx.post(f"{server.url}/v2/models/tiny/generate", json=body, headers=headers).json()["text_output"]
+    body = {"text_input": PROMPT, "parameters": GREEDY}
+    expected = httpx.post(f"{server.url}/v2/models/tiny/generate", json=body).json()["text_output"]
     reply = client.generate(PROMPT, **GREEDY, top_logprobs=2, prompt_logprobs=0)
     assert (reply.text, reply.model_name, reply.details.finish_reason) == (expected, "tiny", "length")
     assert [token.top_logprobs[0].id for token in reply.details.tokens] == [token.id for token in reply.details.tokens]
@@ -133,7 +123,14 @@ def test_leaving_a_stream_stops_the_work(client, server):
 
 def test_adapters(connect, client, server):
     assert client.ready()
-    assert [(model.name, model.version) for model in client.models()] == [("tiny", "1"), ("tuned", "2")]
+    assert [(model.name, model.version) for model in client.models()] == [
+        ("tiny", "1"),
+        ("pirate", "1"),
+        ("tuned", "2"),
+    ]
+    for name in ("pirate", "tuned"):  # other tests may have used them
+        client.unload_adapter(name)
+    wait_for(lambda: server.metric("kserve_llm_resident_adapters") == 0, "no adapter to be resident")
     client.load_adapter("tuned")
     assert server.metric("kserve_llm_resident_adapters") == 1
     named = connect(f"{server.url}/", "tuned").generate(PROMPT, **GREEDY)
@@ -205,12 +202,21 @@ def test_parse_never_returns_a_wrong_value(client):
         client.parse(PROMPT, Shape, guided_regex="a")
 
 
-def test_the_servers_errors(connect, client, server):
+def test_every_call_carries_the_key(connect, guarded_server):
+    client = connect(guarded_server.url)
+    assert client.generate(PROMPT, **GREEDY).text == "".join(event.text for event in client.stream(PROMPT, **GREEDY))
+    assert [model.name for model in client.models()] == ["tiny"]
+    for call in (client.load_adapter, client.unload_adapter):
+        with pytest.raises(AccessError, match="--enable_adapter_routes"):
+            call("tuned")
+
+
+def test_the_servers_errors(connect, client, server, guarded_server):
     for error, caller, parameters, status in [
         (InvalidRequestError, client, {"top_p": 2}, 422),
         (InvalidRequestError, client, {"max_token": 2}, 422),
         (NotFoundError, connect(server.url, "a/b?c"), {}, 404),
-        (AccessError, connect(server.url, api_key=None), {}, 401),
+        (AccessError, connect(guarded_server.url, api_key=None), {}, 401),
     ]:
         with pytest.raises(error) as whole:
             caller.generate(PROMPT, **parameters)

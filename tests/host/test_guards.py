@@ -1,61 +1,24 @@
 """One server with everything turned on and every limit small: keys, CORS, JSON logs, traces, a short queue."""
 
 import contextlib
-import http.server
 import json
 import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import httpx
 import pytest
 
-from tests.api.v2.kit import ENDLESS, PLUGINS, body, connect, generate, stream, wait_for_load, wait_until_idle
-from tests.support.server import serve, wait_for
+from tests.api.v2.kit import ENDLESS, body, connect, generate, stream, wait_for_load, wait_until_idle
+from tests.support.server import KEYED, KEYS, ORIGIN, wait_for
 
-KEYS = ("first-secret", "second-secret", "third-secret")
-KEYED = {"authorization": f"Bearer {KEYS[0]}"}
-ORIGIN = "https://app.example"
 LONG = ENDLESS | {"max_tokens": 900}
 MAX_BODY = 256 * 1024
 
 
 @pytest.fixture(scope="module")
-def collector():
-    from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            export = ExportTraceServiceRequest.FromString(self.rfile.read(int(self.headers["content-length"])))
-            self.server.spans += export.resource_spans[0].scope_spans[0].spans
-            self.send_response_only(200)
-            self.end_headers()
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as collector:
-        collector.spans = []
-        threading.Thread(target=collector.serve_forever, daemon=True).start()
-        yield collector
-        collector.shutdown()
-
-
-@pytest.fixture(scope="module")
-def server(tiny_model, tmp_path_factory, collector):
-    keys = tmp_path_factory.mktemp("keys") / "keys"
-    keys.write_text(f"# tenants\r\n{KEYS[0]} \r\n\r\n", encoding="utf-8-sig")
-    flags = ["--api_key_file", keys, "--cors_origins", ORIGIN, "--log_json", "--max_body_size", "256Ki", *PLUGINS]
-    flags += ["--max_num_seqs", 2, "--max_queue", 2, "--kv_cache_size", "512Ki", "--client_timeout", 4]
-    flags += ["--model_version", 7, "--generation_defaults", '{"max_tokens": 3}', "--no-playground"]
-    flags += ["--max_reply_tokens", 5000]
-    env = {
-        "KSERVE_LLM_API_KEYS": f"{KEYS[1]}, {KEYS[2]}",
-        "KSERVE_LLM_PORT": "tcp://10.0.0.1:80",  # as Kubernetes sets it for a Service named kserve-llm
-        "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{collector.server_port}",
-        "OTEL_BSP_SCHEDULE_DELAY": "200",
-    }
-    with serve(tiny_model, *flags, env=env) as server:
-        yield server
-        assert "secret" not in server.log()
+def server(guarded_server):
+    return guarded_server
 
 
 @pytest.fixture
@@ -298,7 +261,7 @@ def test_a_request_is_one_log_line_without_its_text(server, client):
     request = body("a secret prompt", seed=5, ignore_eos=True, stop=["secret"])
     assert client.post("generate", json=request, headers={"x-request-id": "r-1"}).headers["x-request-id"] == "r-1"
     line = logged(server, "r-1")
-    assert line["parameters"] == {"max_tokens": 3, "temperature": 1.0, "stop_count": 1, "ignore_eos": True}
+    assert line["parameters"] == {"max_tokens": 3, "temperature": 0.8, "stop_count": 1, "ignore_eos": True}
     expected = {"route": "/v2/models/tiny/generate", "status": 200, "model": "tiny", "seed": 5}
     assert line.items() >= (expected | {"generated_tokens": 3, "finish_reason": "length"}).items()
     assert line["total_ms"] + 0.02 >= line["validation_ms"] + line["queue_ms"] + line["inference_ms"]

@@ -1,6 +1,5 @@
-"""Starting, draining and dying. Each test has a server of its own."""
+"""Starting, draining and dying. A test that ends a server has one of its own."""
 
-import contextlib
 import json
 import os
 import signal
@@ -9,33 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import httpx
-import psutil
 import pytest
 
-from tests.api.v2.kit import ENDLESS, PLUGINS, body, connect, generate, joined, stream, wait_for_load, wait_until_idle
-from tests.support.server import serve, wait_for
+from tests.api.v2.kit import ENDLESS, body, connect, generate, joined, stream, wait_for_load, wait_until_idle
+from tests.support.server import PLUGINS, engine_of, serve, wait_for, wait_until_gone
 
 FLAGS = ("--kv_cache_size", "64Mi", *PLUGINS)
 LIVENESS = ("/", "/v2/health/live")
 READINESS = ("/v2/health/ready", "/v2/models/tiny/ready", "/v1/models/tiny", "/health")
-
-
-def engine_of(server):
-    def engines():
-        with contextlib.suppress(psutil.Error):
-            children = psutil.Process(server.process.pid).children()
-            return [child for child in children if "kserve_llm.engine.process.worker" in child.cmdline()]
-
-    return wait_for(engines, "the engine's process")[0]
-
-
-def wait_until_gone(process):
-    def gone():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.status() == psutil.STATUS_ZOMBIE
-        return True
-
-    wait_for(gone, "the engine to end")
 
 
 def statuses(server, paths):
@@ -51,6 +31,7 @@ def test_probes_tell_the_truth_while_loading_and_sigterm_does_not_wait_for_it(ti
         )
         response = client.post("generate", json=body())
         assert (response.status_code, response.json()["error"]) == (503, "the model tiny is still loading")
+        assert httpx.get(f"{server.url}/health").json()["error_type"] == "unavailable"
         server.process.terminate()
         assert server.process.wait(120) == 0
         wait_until_gone(engine)
@@ -116,12 +97,8 @@ def test_an_engine_that_dies_or_hangs_fails_liveness_and_every_request(tiny_mode
 
 
 @pytest.fixture(scope="module")
-def impatient(tiny_model):
-    with serve(tiny_model, *FLAGS, "--client_timeout", 1.5, "--request_timeout", 20) as server:
-        yield server
-        engine = engine_of(server)
-        server.process.kill()
-        wait_until_gone(engine)  # however the server ends, it leaves no engine
+def impatient(bare_server):
+    return bare_server
 
 
 def test_a_client_that_stops_reading_loses_its_place(impatient):
@@ -161,17 +138,26 @@ def test_a_request_ends_at_its_deadline(impatient):
     wait_until_idle(impatient)
 
 
-def test_probes_answer_during_a_step_and_while_a_huge_prompt_is_tokenized(impatient):
-    with connect(impatient) as client, ThreadPoolExecutor() as pool:
-        (engine := engine_of(impatient)).suspend()
-        held = pool.submit(generate, client)
-        huge = pool.submit(client.post, "generate", json=body("fox " * 500_000))
-        answered = 0
-        while not huge.done():
-            answered += client.get("ready").is_success
-        assert (huge.result().status_code, held.done(), client.get("ready").status_code) == (422, False, 200)
-        engine.resume()
-        assert answered
+def test_probes_answer_during_a_step_and_while_a_huge_prompt_is_tokenized(tiny_server, tmp_path):
+    # A longer text would be refused unread. These are all tokenized before the first is found to be too long.
+    prompts, started = ["fox " * 2**16] * 12, tmp_path / "started"
+    asked = {"prompt": prompts, "logits_processors": [{"name": "Mark", "arguments": {"file": str(started)}}]}
+    with connect(tiny_server) as client, ThreadPoolExecutor() as pool:
+        (engine := engine_of(tiny_server)).suspend()
+        try:
+            held = pool.submit(generate, client)
+            huge = pool.submit(client.post, f"{client.root}/v1/completions", json=asked)
+            wait_for(started.exists, "the tokenizing to start")
+            for _ in range(3):
+                assert client.get("ready").is_success
+                assert client.post(f"{client.root}/tokenize", json={"prompt": "fox"}).json()["count"] == 2
+            assert not huge.done()
+            assert f"has {2**16 + 2} tokens" in huge.result().json()["error"]["message"]
+            assert (huge.result().status_code, held.done(), client.get("ready").status_code) == (400, False, 200)
+            unread = client.post("generate", json=body("fox " * 500_000))
+            assert (unread.status_code, "got 2000000 characters" in unread.text) == (422, True)
+        finally:
+            engine.resume()
         assert held.result()["model_name"] == "tiny"
 
 

@@ -15,6 +15,11 @@ from pathlib import Path
 from tests.support.shared import ROOT
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PLUGINS = ["--logits_processors"]
+PLUGINS += [f"{ROOT}/tests/support/plugins.py:{name}" for name in ("Script", "Failing", "Slow", "Mark")]
+KEYS = ("first-secret", "second-secret", "third-secret")
+KEYED = {"authorization": f"Bearer {KEYS[0]}"}
+ORIGIN = "https://app.example"
 
 
 def free_port():
@@ -56,6 +61,28 @@ class Server:
             lines = response.read().decode().splitlines()
         prefixes = name if "{" in name else (name + " ", name + "{")
         return sum(float(line.rsplit(" ", 1)[1]) for line in lines if line.startswith(prefixes))
+
+
+def engine_of(server):
+    import psutil  # comes with kserve, which a GPU machine may lack
+
+    def engines():
+        with contextlib.suppress(psutil.Error):
+            children = psutil.Process(server.process.pid).children()
+            return [child for child in children if "kserve_llm.engine.process.worker" in child.cmdline()]
+
+    return wait_for(engines, "the engine's process")[0]
+
+
+def wait_until_gone(process):
+    import psutil
+
+    def gone():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    wait_for(gone, "the process to end")
 
 
 @contextlib.contextmanager

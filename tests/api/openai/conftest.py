@@ -1,11 +1,4 @@
-import os
-from pathlib import Path
-
 import pytest
-
-from tests.support.server import serve
-
-os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # or importing litellm fetches it
 
 
 @pytest.fixture(autouse=True)
@@ -14,24 +7,8 @@ def _offline_clients(only_loopback):
 
 
 @pytest.fixture(scope="session")
-def server(tiny_model, tmp_path_factory):
-    """The tiny model, with an alias, an adapter, a template that can think, and the Script processor."""
-    import peft
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    from tests.support.tiny import CHAT_TEMPLATE
-
-    adapters = tmp_path_factory.mktemp("adapters")
-    torch.manual_seed(0)
-    lora = peft.LoraConfig(r=4, lora_alpha=32, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
-    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_model), lora).save_pretrained(adapters / "pirate")
-    template = CHAT_TEMPLATE.replace("{{ message.content", "{{ message.reasoning_content }}{{ message.content")
-    template += "{% if enable_thinking %}<think>{% endif %}"
-    flags = ["--kv_cache_size", "64Mi", "--model_alias", "gpt-3.5-turbo-instruct", "--adapter_dir", adapters]
-    flags += ["--chat_template", template, "--logits_processors", f"{Path(__file__).with_name('script.py')}:Script"]
-    with serve(tiny_model, *flags) as running:
-        yield running
+def server(full_server):
+    return full_server
 
 
 @pytest.fixture(scope="session")

@@ -1,13 +1,8 @@
-import json
-import shutil
-from pathlib import Path
-
 import httpx
 import openai
 import pytest
 
 from tests.api.openai.kit import HELLO, post, refusal
-from tests.support.server import serve
 
 
 def test_models_are_listed_for_openai_and_for_kserve(server, client):
@@ -16,6 +11,7 @@ def test_models_are_listed_for_openai_and_for_kserve(server, client):
         ("tiny", "tiny", None, 2048),
         ("gpt-3.5-turbo-instruct", "tiny", None, 2048),
         ("pirate", "pirate", "tiny", 2048),
+        ("tuned", "tuned", "tiny", 2048),
     ]
     for prefix in ("/v1", "/openai/v1"):
         assert httpx.get(f"{server.url}{prefix}/models").json()["models"] == [card[0] for card in cards]
@@ -59,17 +55,6 @@ def test_the_tokenizer_routes_name_the_field(server):
     assert refusal(server, "/tokenize")["param"] == "prompt"
     assert refusal(server, "/tokenize", prompt="a", messages=HELLO)["param"] == "messages"
     assert refusal(server, "/detokenize", tokens=[-1])["param"] == "tokens"
-
-
-@pytest.fixture(scope="module")
-def bare_server(tiny_model, tmp_path_factory):
-    """A model with no chat template and defaults of its own, under any name, with no playground."""
-    folder = Path(shutil.copytree(tiny_model, tmp_path_factory.mktemp("bare") / "model"))
-    (folder / "chat_template.jinja").unlink()
-    (folder / "generation_config.json").write_text(json.dumps({"do_sample": False}))
-    flags = ["--model_alias", "*", "--generation_defaults", '{"max_tokens": 5}', "--no_playground"]
-    with serve(folder, "--kv_cache_size", "16Mi", *flags) as running:
-        yield running
 
 
 def test_a_chat_without_a_template_names_the_flag(bare_server):

@@ -53,7 +53,7 @@ async def test_huggingface_hub_async_chat_and_info(tgi_server, expected):
         assert await client.health_check()
         assert (await client.get_endpoint_info())["model_id"] == "tiny"
         form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": SCHEMA}}
-        chat = await client.chat_completion([{"role": "user", "content": "hello"}], response_format=form)
+        chat = await client.chat_completion([{"role": "user", "content": "hello"}], response_format=form, seed=1)
         assert json.loads(chat.choices[0].message.content).keys() == {"ok"}
 
 

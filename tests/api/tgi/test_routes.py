@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kserve_llm.api.tgi import schemas
 from tests.support.adapters import peft_model
-from tests.support.server import serve, wait_for
+from tests.support.server import KEYED
 from tests.support.shared import shared_file
 
 PROMPT = "this is a test of the"
@@ -96,9 +96,8 @@ def test_tokens_and_logprobs_are_those_of_transformers(http, tiny_model):
     assert parts == pytest.approx(headers["x-total-time"], abs=3)
 
 
-def test_an_adapter_by_each_spelling(http, tgi_server, tiny_model):
-    folder = tgi_server.process.args[tgi_server.process.args.index("--adapter_dir") + 1]
-    ids, length = greedy(peft_model(tiny_model, f"{folder}/tuned"), AutoTokenizer.from_pretrained(tiny_model))
+def test_an_adapter_by_each_spelling(http, served_adapters, tiny_model):
+    ids, length = greedy(peft_model(tiny_model, served_adapters / "tuned/2"), AutoTokenizer.from_pretrained(tiny_model))
     assert [token["id"] for token in generate(http, details=True)["details"]["tokens"]] != ids[length:]
     for spelling in (
         {"adapter_id": "tuned"},
@@ -130,18 +129,12 @@ def test_when_tgi_samples(http, parameters, samples):
     assert generate(http, details=True, **parameters | {"seed": seed}) == reply
 
 
-def test_defaults_come_from_the_request_the_operator_then_tgi(tiny_model):
-    defaults = '{"temperature": 0.8, "max_tokens": 5, "ignore_eos": true}'
-    with serve(tiny_model, "--generation_defaults", defaults, "--kv_cache_size=8Mi", wait=False) as server:
-        wait_for(lambda: server.answers("/v2/health/live"), "liveness", seconds=400)
-        with httpx.Client(base_url=server.url, timeout=120) as http:
-            health, ready = http.get("/health"), http.get("/v2/health/ready")
-            assert ready.is_success or (health.status_code, health.json()["error_type"]) == (503, "unavailable")
-            wait_for(lambda: server.answers("/health"), "health", seconds=400)
-            details = generate(http, max_new_tokens=None, details=True)["details"]
-            assert details["generated_tokens"] == 5
-            assert details["seed"] is not None
-            assert generate(http, do_sample=False, details=True)["details"]["seed"] is None
+def test_defaults_come_from_the_request_the_operator_then_tgi(guarded_server):
+    with httpx.Client(base_url=guarded_server.url, headers=KEYED, timeout=120) as http:
+        details = generate(http, max_new_tokens=None, ignore_eos_token=True, details=True)["details"]
+        assert details["generated_tokens"] == 3
+        assert details["seed"] is not None
+        assert generate(http, do_sample=False, details=True)["details"]["seed"] is None
 
 
 def test_the_default_length_is_the_rest_of_the_context(http):

@@ -1,13 +1,11 @@
 import pytest
 
-from tests.api.v2.kit import PLUGINS, connect
-from tests.support.server import serve
+from tests.api.v2.kit import connect
 
 
 @pytest.fixture(scope="session")
-def v2_server(tiny_model):
-    with serve(tiny_model, "--kv-cache-size=64Mi", "--model_alias", "org/alias", *PLUGINS) as server:
-        yield server
+def v2_server(tiny_server):
+    return tiny_server
 
 
 @pytest.fixture

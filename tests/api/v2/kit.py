@@ -2,13 +2,11 @@
 
 import contextlib
 import json
-from pathlib import Path
 
 import httpx
 
 from tests.support.server import wait_for
 
-PLUGINS = ("--logits_processors", *(f"{Path(__file__).with_name('plugins.py')}:{name}" for name in ("Script", "Slow")))
 ENDLESS = {"max_tokens": 1500, "ignore_eos": True, "logits_processors": ["Slow"]}
 
 
@@ -49,8 +47,8 @@ def joined(events):
     return "".join(event["text_output"] for event in events)
 
 
-def scripted(ids, **arguments):
-    return {"logits_processors": [{"name": "Script", "arguments": {"ids": ids, **arguments}}]}
+def scripted(ids, then_fail=False):
+    return {"logits_processors": [{"name": "Script", "arguments": {"ids": ids, "fail": then_fail}}]}
 
 
 def wait_for_load(server, running, waiting=0):

@@ -45,7 +45,7 @@ with pytest.raises(triton.InferenceServerException, match=r"INVALID_ARGUMENT.*`t
 # One stream carries several requests at once, and outlives their errors.
 responses = queue.Queue()
 client.start_stream(lambda result, error: responses.put(error or result))
-failing = {"logits_processors": [{"name": "Script", "arguments": {"ids": [300], "then_fail": True}}]}
+failing = {"logits_processors": [{"name": "Script", "arguments": {"ids": [300], "fail": True}}]}
 endless = {"max_tokens": 1500, "ignore_eos": True, "logits_processors": ["Slow"]}
 for name, model, parameters, streamed in [
     ("endless", "tiny", endless, {}),
