@@ -20,8 +20,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from kserve_llm.config import EngineConfig
 from kserve_llm.engine.loop import Engine
+from kserve_llm.parameters import Sampling
 from kserve_llm.runtime.start import load_runner
-from kserve_llm.types import Job, Sampling
+from kserve_llm.types import Job
 
 FIELDS = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
 FIELDS += ("num_attention_heads", "num_key_value_heads", "head_dim", "tie_word_embeddings")

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+from kserve_llm.parameters import Sampling
+
 BLOCK_SIZE = 16  # tokens in a page of the KV cache
 LOGPROB_FLOOR = -9999.0  # JSON has no infinity
 
@@ -15,28 +17,6 @@ class FinishReason(StrEnum):
     LENGTH = "length"
     EOS_TOKEN = "eos_token"
     STOP_SEQUENCE = "stop_sequence"
-
-
-@dataclass(frozen=True, slots=True)
-class Sampling:
-    """How one sequence is drawn, with every default filled in. Temperature 0 is greedy."""
-
-    max_tokens: int
-    min_tokens: int = 0
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    typical_p: float = 1.0
-    seed: int = 0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    stop_token_ids: frozenset[int] = frozenset()
-    ignore_eos: bool = False
-    top_logprobs: int = 0
-    prompt_logprobs: int | None = None  # alternatives for each prompt token; None leaves the prompt unscored
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 from starlette.responses import PlainTextResponse, Response
 
-from kserve_llm.api.http.body import Answer, Model, Schema
+from kserve_llm.api.fields.base import Model, RequestSchema, ResponseSchema
 from kserve_llm.api.http.routing import Call, Route
 from kserve_llm.api.openai.replies import OPENAI
 from kserve_llm.api.v2.routes import V2
@@ -15,12 +15,12 @@ from kserve_llm.service.generate import Service
 from kserve_llm.service.request import AdapterRef
 
 
-class RepositoryIndexRequest(Schema):
+class RepositoryIndexRequest(RequestSchema):
     ready: bool = False
     """List only what can serve requests now."""
 
 
-class RepositoryEntry(Answer):
+class RepositoryEntry(ResponseSchema):
     name: str
     """The name of a model or of an adapter."""
     version: str
@@ -31,31 +31,31 @@ class RepositoryEntry(Answer):
     """Why it is unavailable. Empty when it is ready."""
 
 
-class RepositoryParameters(Schema):
+class RepositoryParameters(RequestSchema):
     unload_dependents: bool = False
     """tritonclient always sends it. Nothing depends on an adapter."""
 
 
-class RepositoryRequest(Schema):
+class RepositoryRequest(RequestSchema):
     parameters: RepositoryParameters | None = None
     """Options of Triton's repository extension."""
 
 
-class LoadResponse(Answer):
+class LoadResponse(ResponseSchema):
     name: str
     """The name that was asked for."""
     load: bool
     """Always true: a failure is an error."""
 
 
-class UnloadResponse(Answer):
+class UnloadResponse(ResponseSchema):
     name: str
     """The name that was asked for."""
     unload: bool
     """Always true: a failure is an error."""
 
 
-class UnloadLoraRequest(Schema):
+class UnloadLoraRequest(RequestSchema):
     lora_name: str = Field(min_length=1)
     """The name under which requests reach the adapter."""
 

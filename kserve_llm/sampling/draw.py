@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kserve_llm.parameters import Sampling
 from kserve_llm.sampling.rows import Row, upload
-from kserve_llm.types import Sampling
 
 _ONE = 2.0**40
 _GREEDY_BELOW = 1e-5

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kserve_llm.parameters import Sampling
 from kserve_llm.sampling.processors import Chain
-from kserve_llm.types import Sampling
 
 
 class History:

@@ -1,6 +1,7 @@
 """One choice of a reply: the engine's outputs in, chunks out."""
 
-from kserve_llm.service.request import Chunk, Parameters, Request
+from kserve_llm.parameters import Parameters
+from kserve_llm.service.request import Chunk, Request
 from kserve_llm.service.text.detokenize import Detokenizer, StopStrings
 from kserve_llm.service.text.prompt import Encoded
 from kserve_llm.service.text.reply import ReplyReader

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from kserve_llm.config import Config
 from kserve_llm.engine.process.handle import EngineProcess
 from kserve_llm.errors import DeadlineExceeded, InvalidRequest, Overloaded, RequestError, Unavailable
+from kserve_llm.parameters import Parameters
 from kserve_llm.sampling.processors import Processors
 from kserve_llm.service import validate
 from kserve_llm.service.adapters.store import AdapterStore
@@ -21,7 +22,7 @@ from kserve_llm.service.choice import Choice
 from kserve_llm.service.constraints.cache import Constraints
 from kserve_llm.service.generation import Generation
 from kserve_llm.service.metrics import Metrics
-from kserve_llm.service.request import Chat, Parameters, Prompt, Request
+from kserve_llm.service.request import Chat, Prompt, Request
 from kserve_llm.service.text.prompt import Encoded, Prompts, load_tokenizer
 from kserve_llm.storage.model import fetch_model
 from kserve_llm.types import AdapterLoaded, Cancel, Command, DropAdapter, Event, GrammarSpec, Job, ModelInfo, Submit
@@ -151,7 +152,7 @@ class Service:
         except TimeoutError:
             raise self._too_late() from None
         except RequestError as error:
-            error.field = request.spellings.get(error.field or "", error.field)
+            error.field = request.field_names.get(error.field or "", error.field)
             raise
 
     async def _admit(self, request: Request, arrived: float) -> Generation:

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kserve_llm.errors import GenerationFailed, RequestError
+from kserve_llm.parameters import Parameters
 from kserve_llm.service.choice import Choice
 from kserve_llm.service.metrics import Metrics
-from kserve_llm.service.request import Chunk, Parameters, PromptDetails, Reply, Request, ToolCall
+from kserve_llm.service.request import Chunk, PromptDetails, Reply, Request, ToolCall
 from kserve_llm.service.text.detokenize import describe
 from kserve_llm.service.text.vocabulary import Vocabulary
 from kserve_llm.types import Output, Start

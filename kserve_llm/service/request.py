@@ -4,36 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from kserve_llm.parameters import Parameters
 from kserve_llm.types import FinishReason, ProcessorSpec
-
-
-@dataclass(frozen=True, kw_only=True)
-class Parameters:
-    """None means not set. The service checks every range, so a dialect checks only types."""
-
-    max_tokens: int | None = None  # set nowhere: the rest of the context. 0 only scores the prompt
-    min_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None  # 0 and -1 turn it off
-    min_p: float | None = None
-    typical_p: float | None = None
-    seed: int | None = None
-    stop: Sequence[str] | None = None
-    stop_token_ids: Sequence[int] | None = None
-    ignore_eos: bool | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: Mapping[int, float] | None = None
-    truncate: int | None = None  # keep this many of the prompt's last tokens; -1 keeps what fits
-    top_logprobs: int | None = None
-    prompt_logprobs: int | None = None  # score the prompt, with this many alternatives
 
 
 @dataclass(frozen=True)
 class Constraint:
-    """`json` takes a schema (parsed, or as a string), `choice` a list of strings, `json_object` nothing."""
+    """What the reply must match. `json` takes a schema, `choice` a list of strings, and `json_object` nothing."""
 
     kind: Literal["json", "json_object", "regex", "choice", "lark"]
     value: Any = None
@@ -42,6 +19,8 @@ class Constraint:
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     description: str | None = None
     parameters: Mapping[str, Any] | None = None
@@ -49,6 +28,8 @@ class Tool:
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call of a tool, in a reply or in an earlier turn."""
+
     id: str
     name: str
     arguments: str  # JSON
@@ -56,6 +37,8 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Message:
+    """One turn of a chat."""
+
     role: str
     content: str = ""
     name: str | None = None
@@ -66,6 +49,8 @@ class Message:
 
 @dataclass(frozen=True, kw_only=True)
 class Chat:
+    """A conversation, and how the chat template is to write it."""
+
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"  # a `Tool` needs only its name
@@ -81,6 +66,8 @@ Prompt = str | Sequence[int] | Chat
 
 @dataclass(frozen=True)
 class AdapterRef:
+    """A LoRA adapter, as a request names it."""
+
     name: str
     version: str | None = None  # None takes the newest
     source: str | None = None  # LoRAX's adapter_source
@@ -89,6 +76,8 @@ class AdapterRef:
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """What a client asks for, in no dialect. The service checks every range, so a dialect checks only types."""
+
     prompts: Sequence[Prompt]
     parameters: Parameters = Parameters()
     # A parameter comes from the request, the operator, `defaults`, the model, then `fallbacks`.
@@ -103,10 +92,12 @@ class Request:
     skip_special_tokens: bool = True
     keep_stop_text: bool = False
     describe_prompt: bool = False  # fill `Chunk.prompt` even where the prompt is not scored
-    spellings: Mapping[str, str] = field(default_factory=dict)  # our field names to the dialect's, for errors
+    field_names: Mapping[str, str] = field(default_factory=dict)  # the dialect's name for each of ours, for errors
 
 
 class Token(NamedTuple):
+    """A token of a prompt or a reply, with its text and its likeliest alternatives."""
+
     id: int
     text: str  # the whole characters that this token completes; a special token's own marker
     logprob: float | None  # None for a prompt token that was not scored
@@ -116,7 +107,7 @@ class Token(NamedTuple):
 
 
 class ToolDelta(NamedTuple):
-    """A piece of call number `index`. Only its first piece has the id and the name."""
+    """A piece of tool call number `index`. Only its first piece has the id and the name."""
 
     index: int  # type: ignore[assignment]
     arguments: str
@@ -125,6 +116,8 @@ class ToolDelta(NamedTuple):
 
 
 class PromptDetails(NamedTuple):
+    """A prompt, token by token."""
+
     text: str  # as the model saw it: templated and truncated
     tokens: list[Token]
 

@@ -2,35 +2,19 @@
 
 import json
 import math
-from collections.abc import Mapping
-from dataclasses import fields, replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, get_args
 
 import pydantic
 
 from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest, StartupError, excerpt
-from kserve_llm.service.request import Parameters, Request
+from kserve_llm.parameters import PARAMETERS, Parameters, Sampling
+from kserve_llm.service.request import Request
 from kserve_llm.storage.text import text_or_file
-from kserve_llm.types import BLOCK_SIZE, ModelInfo, Sampling
+from kserve_llm.types import BLOCK_SIZE, ModelInfo
 
-_RANGES: dict[str, tuple[float, float]] = {
-    "max_tokens": (0, 2**31 - 1),
-    "min_tokens": (0, 2**31 - 1),
-    "temperature": (0, 100),
-    "top_p": (0, 1),
-    "top_k": (-1, 2**31 - 1),
-    "min_p": (0, 1),
-    "typical_p": (0, 1),
-    "seed": (-(2**63), 2**64 - 1),
-    "repetition_penalty": (0.01, 100),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-    "truncate": (-1, 2**31 - 1),
-}
-_NAMES = [each.name for each in fields(Parameters)]
-# generation_config.json's lengths are left out: they are a script's choice, and would cut replies short.
-_FROM_MODEL = ("temperature", "top_p", "top_k", "min_p", "typical_p", "repetition_penalty")
 _MAX_SALT_LENGTH = 1024
 
 
@@ -45,26 +29,23 @@ def _at_most(count: int, limit: int, things: str, field: str, flag: str) -> None
 
 
 def check_parameters(given: Parameters, config: Config, vocab_size: float = math.inf) -> None:
-    for name, (low, high) in _RANGES.items():
-        if (value := getattr(given, name)) is not None:
-            _between(value, low, high, name)
+    for name, value in vars(given).items():
+        if value is not None and (bounds := PARAMETERS[name].metadata["bounds"]):
+            for number in value.values() if isinstance(value, Mapping) else [value]:
+                _between(number, bounds[0], bounds[1], name)
     if given.truncate == 0:
         raise InvalidRequest("must be at least 1, or -1 for as many tokens as fit", field="truncate")
     for name in ("top_logprobs", "prompt_logprobs"):
         _between(getattr(given, name) or 0, 0, config.max_top_logprobs, name, "--max_top_logprobs")
     _at_most(len(given.stop or ()), config.max_stop_sequences, "strings", "stop", "--max_stop_sequences")
     for stop in given.stop or ():
-        if not 1 <= len(stop) <= config.max_stop_length:
-            message = f"must hold strings of 1 to {config.max_stop_length} characters (--max_stop_length)"
-            raise InvalidRequest(f"{message}, got {len(stop)}", field="stop")
+        _at_most(len(stop), config.max_stop_length, "characters in a string", "stop", "--max_stop_length")
     for name in ("stop_token_ids", "logit_bias"):
         tokens = getattr(given, name) or ()
         _at_most(len(tokens), config.max_logit_bias, "tokens", name, "--max_logit_bias")
         for token in tokens:
             if not 0 <= token < vocab_size:
                 raise InvalidRequest(f"must name token ids from 0 to {vocab_size - 1}, got {token}", field=name)
-    for bias in (given.logit_bias or {}).values():
-        _between(bias, -100, 100, "logit_bias")
 
 
 def check_request(request: Request, config: Config, info: ModelInfo) -> None:
@@ -86,30 +67,33 @@ def operator_defaults(config: Config, vocab_size: float = math.inf) -> Parameter
         if not isinstance(values, dict):
             raise StartupError(f"{flag} must be a JSON object")
         values = {"max_tokens" if name == "max_new_tokens" else name: value for name, value in values.items()}
-        if unknown := [name for name in values if name not in _NAMES]:
-            raise StartupError(f"{flag} has no {excerpt(unknown[0])}; it takes {', '.join(_NAMES)}")
-        if isinstance(values.get("stop"), str):
-            values["stop"] = [values["stop"]]
-        defaults = pydantic.TypeAdapter(Parameters).validate_python(values)
+        if unknown := [name for name in values if name not in PARAMETERS]:
+            raise StartupError(f"{flag} has no {excerpt(unknown[0])}; it takes {', '.join(PARAMETERS)}")
+        defaults = Parameters(**{name: _typed(name, value) for name, value in values.items()})
         check_parameters(defaults, config, vocab_size)
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        raise StartupError(f"{flag}: `{first['loc'][0]}`: {first['msg']}") from None
     except (InvalidRequest, json.JSONDecodeError) as error:
         raise StartupError(f"{flag}: {error}") from None
     return defaults
 
 
+def _typed(name: str, value: Any) -> Any:
+    """A value from JSON, as the type that the parameter declares."""
+    kind = get_args(PARAMETERS[name].type)[0]
+    try:
+        return pydantic.TypeAdapter(kind | (str if kind == Sequence[str] else kind) | None).validate_python(value)
+    except pydantic.ValidationError as error:
+        raise InvalidRequest(f"is invalid: {error.errors()[0]['msg']}", field=name) from None
+
+
 def model_defaults(generation_config: Mapping[str, Any]) -> Parameters:
-    values = {
-        name: int(value) if name == "top_k" else value
-        for name in _FROM_MODEL
-        if isinstance(value := generation_config.get(name), int | float)
-        and _RANGES[name][0] <= value <= _RANGES[name][1]
-    }
+    values: dict[str, Any] = {}
+    for name, declaration in PARAMETERS.items():
+        value, bounds = generation_config.get(name), declaration.metadata["bounds"]
+        if declaration.metadata["from_model"] and isinstance(value, int | float) and bounds[0] <= value <= bounds[1]:
+            values[name] = get_args(declaration.type)[0](value)
     if generation_config.get("do_sample") is False:
         values["temperature"] = 0.0
-    return Parameters(**values)  # type: ignore[arg-type]
+    return Parameters(**values)
 
 
 def merged(*layers: Parameters) -> Parameters:
@@ -150,10 +134,7 @@ def sampling_for(parameters: Parameters, asked: Parameters, prompt_tokens: int, 
             message += f" and {holder} holds {room(info)}"
         raise InvalidRequest(message, field=field, code="context_length_exceeded")
     most = left if parameters.max_tokens is None else min(left, max(needed, parameters.max_tokens))
-    values = {name: value for name, value in vars(parameters).items() if value is not None}
-    values["max_tokens"] = most
-    sampling = Sampling(**{name: values[name] for name in values.keys() - {"stop", "truncate"}})
-    return replace(sampling, top_k=max(0, sampling.top_k), stop_token_ids=frozenset(sampling.stop_token_ids))
+    return Sampling(**vars(replace(parameters, max_tokens=most, top_k=max(0, parameters.top_k or 0))))
 
 
 def check_scoring(parameters: Parameters, prompt_tokens: int, config: Config) -> None:

@@ -13,8 +13,9 @@ from kserve_llm.api.tgi.schemas import GenerateParameters
 from kserve_llm.api.v2.schemas import GenerateRequest
 from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest, StartupError
+from kserve_llm.parameters import Parameters
 from kserve_llm.service.generate import Service
-from kserve_llm.service.request import Chat, Message, Parameters, Request
+from kserve_llm.service.request import Chat, Message, Request
 from kserve_llm.service.text.prompt import Prompts
 from tests.support.tiny import BOS, tiny_tokenizer
 

@@ -15,10 +15,11 @@ from kserve_llm.engine.loop import Engine
 from kserve_llm.kernels.base import AttentionSpec, Layout, LowRankWeights, Segments
 from kserve_llm.kernels.cuda import load_cuda_kernels, trials
 from kserve_llm.kernels.reference import Kernels
+from kserve_llm.parameters import Sampling
 from kserve_llm.runtime.start import load_runner
 from kserve_llm.sampling.rows import History, Row
 from kserve_llm.sampling.sampler import sample
-from kserve_llm.types import BLOCK_SIZE, Job, Sampling
+from kserve_llm.types import BLOCK_SIZE, Job
 from tests.support.adapters import install, peft_model, save_adapter
 from tests.support.runner import largest_error, random_prompts, reference_logprobs, runner_logprobs
 from tests.support.tiny import save_tiny_model

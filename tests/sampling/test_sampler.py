@@ -6,11 +6,12 @@ import pytest
 import torch
 import transformers
 
+from kserve_llm.parameters import Sampling
 from kserve_llm.sampling.adjust import adjust
 from kserve_llm.sampling.draw import draw, top, uniforms
 from kserve_llm.sampling.rows import History, Row
 from kserve_llm.sampling.sampler import sample
-from kserve_llm.types import LOGPROB_FLOOR, Sampling
+from kserve_llm.types import LOGPROB_FLOOR
 
 EOS = frozenset({2})
 

@@ -6,9 +6,10 @@ import pytest
 
 from kserve_llm.config import Config, parse_size
 from kserve_llm.errors import InvalidRequest, StartupError
+from kserve_llm.parameters import Parameters
 from kserve_llm.service import validate
 from kserve_llm.service.generate import _are_large
-from kserve_llm.service.request import Chat, Message, Parameters, Tool, ToolCall
+from kserve_llm.service.request import Chat, Message, Tool, ToolCall
 
 INFO = SimpleNamespace(max_model_len=100, num_blocks=50)
 

@@ -2,8 +2,9 @@
 
 from kserve_llm.config import EngineConfig
 from kserve_llm.engine.loop import Engine
+from kserve_llm.parameters import Sampling
 from kserve_llm.runtime.start import load_runner
-from kserve_llm.types import Job, Sampling
+from kserve_llm.types import Job
 
 
 def load_engine(model, run_ahead=None, **settings):

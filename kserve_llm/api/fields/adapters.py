@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from kserve_llm.api.http.body import Float, Int, Schema
+from kserve_llm.api.fields.base import Float, Int, RequestSchema
 from kserve_llm.errors import InvalidRequest, excerpt
 from kserve_llm.service.catalog import Target
 from kserve_llm.service.request import AdapterRef
@@ -13,7 +13,7 @@ from kserve_llm.service.request import AdapterRef
 _MOST_MERGED = 16
 
 
-class MergedAdapters(Schema):
+class MergedAdapters(RequestSchema):
     """Adapters of one rank, merged as by peft's `add_weighted_adapter` with the `linear` combination."""
 
     ids: list[str] = Field(min_length=1, max_length=_MOST_MERGED)
@@ -28,7 +28,7 @@ class MergedAdapters(Schema):
     """As in LoRAX, a linear merge elects no signs."""
 
 
-class AdapterFields(Schema):
+class AdapterFields(RequestSchema):
     adapter_id: str | None = None
     """The LoRA adapter, as `<name>` or `<name>/<version>`. Empty, or the model's own name, means none."""
     adapter_source: Literal["local", "pbase", "hub"] | None = None

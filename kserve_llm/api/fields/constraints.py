@@ -9,7 +9,7 @@ from kserve_llm.errors import InvalidRequest, excerpt
 from kserve_llm.service.request import Constraint
 from kserve_llm.types import ProcessorSpec
 
-Schema = dict[str, Any] | bool | str
+JsonSchema = dict[str, Any] | bool | str
 Kind = Literal["json", "regex", "choice", "lark"]
 
 _VLLM_KINDS: dict[str, Kind] = {"json": "json", "regex": "regex", "choice": "choice", "grammar": "lark"}
@@ -26,14 +26,14 @@ class ConstraintFields(BaseModel):
     grammar: dict[str, Any] | None = Field(
         None, description="TGI's spelling: {type, value}, where the type is json, json_schema, regex, choice or lark."
     )
-    schema_: Schema | None = Field(None, alias="schema", description="A JSON Schema, as an object or a string.")
+    schema_: JsonSchema | None = Field(None, alias="schema", description="A JSON Schema, as an object or a string.")
     response_format: dict[str, Any] | None = Field(
         None, description="OpenAI's and LoRAX's spelling: its type is text, json_object, json_schema or regex."
     )
     structured_outputs: dict[str, Any] | str | None = Field(
         None, description="vLLM's spelling: one of json, json_object, regex, choice and grammar."
     )
-    guided_json: Schema | None = Field(None, description="A JSON Schema, as an object or a string.")
+    guided_json: JsonSchema | None = Field(None, description="A JSON Schema, as an object or a string.")
     guided_regex: str | None = Field(None, description="A regular expression that the whole reply matches.")
     guided_choice: list[str] | None = Field(None, description="Strings, of which the reply is one.")
     guided_grammar: str | None = Field(None, description="A Lark grammar.")

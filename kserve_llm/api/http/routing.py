@@ -12,7 +12,8 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from kserve_llm.api.http.body import Model, parse_json, validated
+from kserve_llm.api.fields.base import Model, validated
+from kserve_llm.api.http.body import parse_json
 from kserve_llm.api.http.sse import EventStream, event
 from kserve_llm.errors import DeadlineExceeded, InvalidRequest, RequestError, TooLarge
 from kserve_llm.service.catalog import Catalog

@@ -5,13 +5,14 @@ from typing import Any, Literal, NotRequired
 
 from starlette.responses import Response
 
-from kserve_llm.api.http.body import Int
+from kserve_llm.api.fields.base import Int, Off, ResponseDict
+from kserve_llm.api.fields.sampling import parameter_field
 from kserve_llm.api.http.routing import Call
 from kserve_llm.api.http.sse import EventStream
 from kserve_llm.api.openai import replies
-from kserve_llm.api.openai.fields import ChoiceFields, Off
+from kserve_llm.api.openai.fields import ChoiceFields
 from kserve_llm.api.openai.messages import ConversationFields
-from kserve_llm.api.openai.replies import PromptLogprobs, Shape, TokenLogprob, Usage
+from kserve_llm.api.openai.replies import PromptLogprobs, TokenLogprob, Usage
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.service.request import Chunk, Reply, Token, ToolDelta
 
@@ -21,30 +22,26 @@ Finish = Literal["stop", "length", "tool_calls"]
 class ChatRequest(ChoiceFields, ConversationFields):
     """Answer a conversation, written out by the model's chat template."""
 
-    max_completion_tokens: Int | None = None
-    """Most tokens in a choice, by default the rest of the context."""
-    max_tokens: Int | None = None
-    """An older name for `max_completion_tokens`, which wins."""
+    max_completion_tokens: Int | None = parameter_field("max_tokens")
+    max_tokens: Int | None = parameter_field("max_tokens", description="`max_completion_tokens` wins over it.")
     logprobs: bool = False
     """Give each token's logprob."""
-    top_logprobs: Int | None = None
-    """With `logprobs`, this many alternatives for each token."""
+    top_logprobs: Int | None = parameter_field("top_logprobs")
     modalities: list[Literal["text"]] | None = None
     """Only text is supported."""
     verbosity: Literal["medium"] = "medium"
     """Not supported."""
     echo: Off = False
-    """Not supported in chats."""
 
 
-class FunctionCall(Shape):
+class FunctionCall(ResponseDict):
     name: NotRequired[str]
     """In a stream, only in a call's first piece."""
     arguments: str
     """A string of JSON, or in a stream its next piece."""
 
 
-class ChatToolCall(Shape):
+class ChatToolCall(ResponseDict):
     index: NotRequired[int]
     """In a stream, which call this is a piece of."""
     id: NotRequired[str]
@@ -55,7 +52,7 @@ class ChatToolCall(Shape):
     """What to call."""
 
 
-class AssistantMessage(Shape):
+class AssistantMessage(ResponseDict):
     role: NotRequired[Literal["assistant"]]
     """In a stream, only in a choice's first event."""
     content: str | None
@@ -68,12 +65,12 @@ class AssistantMessage(Shape):
     """The calls, or in a stream their next pieces."""
 
 
-class ChatLogprobs(Shape):
+class ChatLogprobs(ResponseDict):
     content: list[TokenLogprob]
     """Every token, those of thinking, tool calls and the end of the reply too."""
 
 
-class ChatChoice(Shape):
+class ChatChoice(ResponseDict):
     index: int
     """From 0 to n - 1."""
     message: AssistantMessage
@@ -84,7 +81,7 @@ class ChatChoice(Shape):
     """`length` also where a call or a constrained reply was cut short."""
 
 
-class ChatCompletion(Shape):
+class ChatCompletion(ResponseDict):
     """A whole reply."""
 
     id: str
@@ -105,7 +102,7 @@ class ChatCompletion(Shape):
     """For each of the prompt's tokens but the first, it and its alternatives by id."""
 
 
-class ChunkChoice(Shape):
+class ChunkChoice(ResponseDict):
     index: int
     """From 0 to n - 1."""
     delta: AssistantMessage
@@ -116,7 +113,7 @@ class ChunkChoice(Shape):
     """Null until the choice's last event."""
 
 
-class ChatCompletionChunk(Shape):
+class ChatCompletionChunk(ResponseDict):
     """One event of a stream."""
 
     id: str
@@ -197,17 +194,13 @@ async def chat(call: Call) -> Response | EventStream:
         raise InvalidRequest("needs `logprobs` to be true", field="top_logprobs")
     target = await call.catalog.find(body.model)
     limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-    own = {
-        "max_tokens": getattr(body, limit),
-        "top_logprobs": body.top_logprobs,
-        "prompt_logprobs": body.prompt_logprobs,
-    }
-    spellings = {"prompt": "messages", "max_tokens": limit} | {
+    own = {"max_tokens": getattr(body, limit)}
+    field_names = {"prompt": "messages", "max_tokens": limit} | {
         f"tools[{index}].{name}": f"tools[{index}].function.{name}"
         for index in range(min(len(body.tools), target.service.config.max_tools))
         for name in ("name", "parameters")
     }
-    request = await call.parse(lambda: body.request(target, [body.chat()], own, spellings, body.n))
+    request = await call.parse(lambda: body.request(target, [body.chat()], own, field_names, body.n))
     generation = await call.generate(target.service, request)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     head, choices = replies.heading("chatcmpl-", kind, target.name), _Choices(body)

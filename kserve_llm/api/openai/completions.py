@@ -6,13 +6,15 @@ from typing import Literal, NotRequired
 
 from starlette.responses import Response
 
-from kserve_llm.api.http.body import Int
+from kserve_llm.api.fields.base import Int, ResponseDict
+from kserve_llm.api.fields.sampling import parameter_field
 from kserve_llm.api.http.routing import Call
 from kserve_llm.api.http.sse import EventStream
 from kserve_llm.api.openai import replies
 from kserve_llm.api.openai.fields import ChoiceFields
-from kserve_llm.api.openai.replies import PromptLogprobs, Shape, Usage, token_name
-from kserve_llm.service.request import Chunk, Parameters, Prompt, Reply, Token
+from kserve_llm.api.openai.replies import PromptLogprobs, Usage, token_name
+from kserve_llm.parameters import Parameters
+from kserve_llm.service.request import Chunk, Prompt, Reply, Token
 
 
 class CompletionRequest(ChoiceFields):
@@ -20,8 +22,7 @@ class CompletionRequest(ChoiceFields):
 
     prompt: str | list[str] | list[Int] | list[list[Int]]
     """A text, token ids, or a list of either. Token ids get no BOS."""
-    max_tokens: Int | None = None
-    """Most tokens in a choice, by default 16. 0 only scores the prompt."""
+    max_tokens: Int | None = parameter_field("max_tokens", description="By default 16. 0 only scores the prompt.")
     echo: bool = False
     """Start each choice with its prompt, and with `logprobs` score the prompt too."""
     logprobs: Int | None = None
@@ -35,7 +36,7 @@ class CompletionRequest(ChoiceFields):
         return list(self.prompt)  # type: ignore[arg-type]
 
 
-class CompletionLogprobs(Shape):
+class CompletionLogprobs(ResponseDict):
     tokens: list[str]
     """Each token's text, or `bytes:` and escapes where it is part of a character."""
     token_logprobs: list[float | None]
@@ -46,7 +47,7 @@ class CompletionLogprobs(Shape):
     """Where each token starts in the choice's text, in characters."""
 
 
-class CompletionChoice(Shape):
+class CompletionChoice(ResponseDict):
     index: int
     """Choice j of prompt i has the index i * n + j."""
     text: str
@@ -59,7 +60,7 @@ class CompletionChoice(Shape):
     """For each of the prompt's tokens but the first, it and its alternatives by id."""
 
 
-class Completion(Shape):
+class Completion(ResponseDict):
     """A reply, or one event of a stream."""
 
     id: str

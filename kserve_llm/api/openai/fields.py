@@ -1,29 +1,18 @@
 """The request fields that completions, chats and responses have in common."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BeforeValidator, Field
-
+from kserve_llm.api.fields.base import Ignored, Int, Off, RequestSchema
 from kserve_llm.api.fields.constraints import ConstraintFields
-from kserve_llm.api.fields.sampling import SamplingFields
-from kserve_llm.api.http.body import Int, Schema
+from kserve_llm.api.fields.sampling import SamplingFields, TokenizerFields, parameter_field
 from kserve_llm.errors import InvalidRequest
+from kserve_llm.parameters import Parameters
 from kserve_llm.service.catalog import Target
-from kserve_llm.service.request import Parameters, Prompt, Request
+from kserve_llm.service.request import Prompt, Request
 
 
-def _off(value: Any) -> Any:
-    if value is not False:
-        raise ValueError("is not supported, so it must be false")
-    return value
-
-
-Off = Annotated[Literal[False], BeforeValidator(_off)]
-_OUR_NAMES = {name for name in vars(Parameters()) if not name.endswith("_logprobs")}
-
-
-class StreamOptions(Schema):
+class StreamOptions(RequestSchema):
     """What a stream carries beside the text."""
 
     include_usage: bool = False
@@ -31,49 +20,39 @@ class StreamOptions(Schema):
     continuous_usage_stats: bool = False
     """With `include_usage`, put the usage so far in every event."""
     include_obfuscation: Off = False
-    """Not supported."""
 
 
-class GenerationFields(SamplingFields, ConstraintFields):
+class GenerationFields(SamplingFields, TokenizerFields, ConstraintFields):
+    """The fields of every route that generates."""
+
     model: str | None = None
     """The model, an alias or an adapter. Without it, or as `tgi` or `dummy`, the base model."""
     stream: bool = False
     """Answer with server-sent events."""
     stream_options: StreamOptions = StreamOptions()
     """Asks for usage in a stream."""
-    truncate: Int | None = Field(None, alias="truncate_prompt_tokens")
-    """Keep this many of the prompt's last tokens. -1 keeps as many as fit."""
+    truncate: Int | None = parameter_field("truncate", alias="truncate_prompt_tokens")
     cache_salt: str | None = None
     """Only requests with the same salt share cached prefixes."""
-    user: str | None = None
-    """An annotation, with no effect."""
-    safety_identifier: str | None = None
-    """An annotation, with no effect."""
-    metadata: dict[str, Any] | None = None
-    """An annotation, with no effect."""
-    service_tier: str | None = None
-    """No effect: there is one tier."""
-    prompt_cache_key: str | None = None
-    """No effect: every prefix is cached. `cache_salt` keeps prefixes apart."""
+    user: Ignored = None
+    safety_identifier: Ignored = None
+    metadata: Ignored = None
+    service_tier: Ignored = None
+    prompt_cache_key: Ignored = None
     prompt_cache_retention: Literal["in_memory"] = "in_memory"
     """Prefixes are cached in memory only."""
     store: Off = False
-    """Not supported: nothing is stored."""
     use_beam_search: Off = False
-    """Not supported."""
     priority: Literal[0] = 0
     """Not supported: requests run in their order of arrival."""
 
     def request(
-        self, target: Target, prompts: list[Prompt], own: Mapping[str, Any], spellings: Mapping[str, str], n: int = 1
+        self, target: Target, prompts: list[Prompt], own: Mapping[str, Any], field_names: Mapping[str, str], n: int = 1
     ) -> Request:
-        """`own` has the parameters that each route spells in its own way."""
-        given = {name: value for name, value in vars(self).items() if name in _OUR_NAMES}
-        if isinstance(self.stop, str):
-            given["stop"] = [self.stop] if self.stop else []
+        """`own` has the parameters that each route names in its own way."""
         return Request(
             prompts=prompts,
-            parameters=Parameters(**{**given, **own}),
+            parameters=self.to_parameters(**own),
             fallbacks=Parameters(temperature=1.0),
             n=n,
             adapters=target.adapters,
@@ -83,11 +62,13 @@ class GenerationFields(SamplingFields, ConstraintFields):
             add_special_tokens=self.add_special_tokens,
             skip_special_tokens=self.skip_special_tokens,
             keep_stop_text=self.include_stop_str_in_output,
-            spellings={"truncate": "truncate_prompt_tokens", **spellings},
+            field_names={"truncate": "truncate_prompt_tokens", **field_names},
         )
 
 
 class ChoiceFields(GenerationFields):
+    """The fields of completions and chats, which may have several choices."""
+
     n: Int = 1
     """Choices for each prompt. They share its prefill."""
     best_of: Int | None = None

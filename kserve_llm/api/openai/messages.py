@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from kserve_llm.api.http.body import Int, Schema
+from kserve_llm.api.fields.base import Ignored, RequestSchema
 from kserve_llm.service.request import Chat, Message, Tool, ToolCall
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
@@ -14,23 +14,18 @@ def template_role(role: Role) -> str:
     return "system" if role == "developer" else role
 
 
-class TextPart(Schema):
+class TextPart(RequestSchema):
     """A part of a message. Images, audio and files are not supported."""
 
     type: Literal["text", "input_text", "output_text"]
     """The kind of part."""
     text: str
     """The text."""
-    annotations: list[Any] | None = None
-    """From an earlier reply; no effect."""
-    logprobs: list[Any] | None = None
-    """From an earlier reply; no effect."""
-    parsed: Any = None
-    """From an earlier reply; no effect."""
-    cache_control: dict[str, Any] | None = None
-    """No effect: every prefix is cached."""
-    prompt_cache_breakpoint: dict[str, Any] | None = None
-    """No effect: every prefix is cached."""
+    annotations: Ignored = None
+    logprobs: Ignored = None
+    parsed: Ignored = None
+    cache_control: Ignored = None
+    prompt_cache_breakpoint: Ignored = None
 
 
 Content = str | list[TextPart]
@@ -40,7 +35,7 @@ def text_of(content: Content) -> str:
     return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
 
-class FunctionDefinition(Schema):
+class FunctionDefinition(RequestSchema):
     """A function that the model may call."""
 
     name: str
@@ -56,29 +51,27 @@ class FunctionDefinition(Schema):
         return Tool(self.name, self.description, self.parameters)
 
 
-class ChatTool(Schema):
+class ChatTool(RequestSchema):
     """A tool, or in `tool_choice` the name of one."""
 
     type: Literal["function"] = "function"
     """Only functions are supported."""
     function: FunctionDefinition
     """The function."""
-    cache_control: dict[str, Any] | None = None
-    """No effect: every prefix is cached."""
+    cache_control: Ignored = None
 
 
-class CalledFunction(Schema):
+class CalledFunction(RequestSchema):
     """The function of an earlier call."""
 
     name: str
     """Its name."""
     arguments: str = ""
     """Its arguments, as a string of JSON."""
-    parsed_arguments: Any = None
-    """From an earlier reply; no effect."""
+    parsed_arguments: Ignored = None
 
 
-class EarlierCall(Schema):
+class EarlierCall(RequestSchema):
     """A tool call of an earlier reply."""
 
     id: str = ""
@@ -87,11 +80,10 @@ class EarlierCall(Schema):
     """Only functions are supported."""
     function: CalledFunction
     """What was called."""
-    index: Int | None = None
-    """From an earlier reply; no effect."""
+    index: Ignored = None
 
 
-class ChatMessage(Schema):
+class ChatMessage(RequestSchema):
     """One turn. An assistant's may be sent back as the client received it."""
 
     role: Role
@@ -110,16 +102,11 @@ class ChatMessage(Schema):
     """Another name for `reasoning`."""
     refusal: str | None = None
     """An assistant's text, where it has no content."""
-    annotations: list[Any] | None = None
-    """From an earlier reply; no effect."""
-    parsed: Any = None
-    """From an earlier reply; no effect."""
-    provider_specific_fields: dict[str, Any] | None = None
-    """From an earlier reply, as litellm keeps it; no effect."""
-    cache_control: dict[str, Any] | None = None
-    """No effect: every prefix is cached."""
-    type: Literal["text", "message"] | None = None
-    """Sent by lm-eval; no effect."""
+    annotations: Ignored = None
+    parsed: Ignored = None
+    provider_specific_fields: Ignored = None
+    cache_control: Ignored = None
+    type: Ignored = None
 
     def message(self) -> Message:
         return Message(
@@ -132,7 +119,7 @@ class ChatMessage(Schema):
         )
 
 
-class ConversationFields(Schema):
+class ConversationFields(RequestSchema):
     messages: list[ChatMessage]
     """The conversation so far."""
     tools: list[ChatTool] = Field(default_factory=list)

@@ -3,14 +3,14 @@
 import time
 from typing import Literal
 
+from kserve_llm.api.fields.base import ResponseDict
 from kserve_llm.api.http.routing import Call
-from kserve_llm.api.openai.replies import Shape
 from kserve_llm.service.generate import Service
 
 _STARTED = int(time.time())
 
 
-class ModelCard(Shape):
+class ModelCard(ResponseDict):
     """A model, an alias or an adapter."""
 
     id: str
@@ -33,7 +33,7 @@ class ModelCard(Shape):
     """Whether it takes requests."""
 
 
-class ModelList(Shape):
+class ModelList(ResponseDict):
     """The models, then their adapters."""
 
     object: Literal["list"]

@@ -2,8 +2,9 @@
 
 from typing import Any, Literal, NotRequired
 
+from kserve_llm.api.fields.base import ResponseDict
 from kserve_llm.api.http.sse import event
-from kserve_llm.api.openai.replies import Shape, TokenLogprob, new_id, token_logprob
+from kserve_llm.api.openai.replies import TokenLogprob, new_id, token_logprob
 from kserve_llm.service.generation import Generation
 from kserve_llm.service.request import Chunk
 from kserve_llm.types import FinishReason
@@ -11,7 +12,7 @@ from kserve_llm.types import FinishReason
 Status = Literal["in_progress", "completed", "incomplete"]
 
 
-class OutputPart(Shape):
+class OutputPart(ResponseDict):
     type: Literal["output_text", "reasoning_text"]
     """The kind of text."""
     text: str
@@ -22,7 +23,7 @@ class OutputPart(Shape):
     """In a message. Empty unless asked for."""
 
 
-class OutputItem(Shape):
+class OutputItem(ResponseDict):
     type: Literal["reasoning", "message", "function_call"]
     """The kind of item."""
     id: str
@@ -43,19 +44,19 @@ class OutputItem(Shape):
     """In a call: a string of JSON."""
 
 
-class InputTokensDetails(Shape):
+class InputTokensDetails(ResponseDict):
     cached_tokens: int
     """Input tokens that came from the prefix cache."""
     cache_write_tokens: int
     """Always 0: writing the cache costs nothing more."""
 
 
-class OutputTokensDetails(Shape):
+class OutputTokensDetails(ResponseDict):
     reasoning_tokens: int
     """Output tokens that added to the thinking."""
 
 
-class ResponseUsage(Shape):
+class ResponseUsage(ResponseDict):
     input_tokens: int
     """In the prompt."""
     output_tokens: int
@@ -68,12 +69,12 @@ class ResponseUsage(Shape):
     """What went to thinking."""
 
 
-class IncompleteDetails(Shape):
+class IncompleteDetails(ResponseDict):
     reason: Literal["max_output_tokens"]
     """Why the response was cut short."""
 
 
-class ModelResponse(Shape):
+class ModelResponse(ResponseDict):
     """A response."""
 
     id: str
@@ -116,7 +117,7 @@ class ModelResponse(Shape):
     """As in the request."""
 
 
-class ResponseEvent(Shape):
+class ResponseEvent(ResponseDict):
     """One event. The last is always `response.completed`, which openai's stream helper needs."""
 
     type: str

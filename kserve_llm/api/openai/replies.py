@@ -7,12 +7,10 @@ from functools import partial
 from typing import Any, Literal
 
 import orjson
-from pydantic import ConfigDict, with_config
 from starlette.responses import Response
-from typing_extensions import TypedDict
 
+from kserve_llm.api.fields.base import ResponseDict, ResponseSchema
 from kserve_llm.api.http import large
-from kserve_llm.api.http.body import Answer
 from kserve_llm.api.http.routing import Dialect, json_response
 from kserve_llm.api.http.sse import DONE, EventStream, event
 from kserve_llm.api.openai.fields import StreamOptions
@@ -30,12 +28,7 @@ _ERROR_TYPES = {
 }
 
 
-@with_config(ConfigDict(use_attribute_docstrings=True))
-class Shape(TypedDict):
-    """A reply or a part of one. A plain dict, since a model for each token would cost too much."""
-
-
-class ErrorDetail(Answer):
+class ErrorDetail(ResponseSchema):
     """Why a request was refused or failed."""
 
     message: str
@@ -48,7 +41,7 @@ class ErrorDetail(Answer):
     """Such as `context_length_exceeded` or `model_not_found`."""
 
 
-class OpenAIError(Answer):
+class OpenAIError(ResponseSchema):
     """The body of every error, and of the `error` event that ends a stream which fails."""
 
     error: ErrorDetail
@@ -66,12 +59,12 @@ def _render_error(error: RequestError) -> tuple[int, Any]:
 OPENAI = Dialect("openai", OpenAIError, _render_error)
 
 
-class PromptTokensDetails(Shape):
+class PromptTokensDetails(ResponseDict):
     cached_tokens: int
     """Prompt tokens that came from the prefix cache."""
 
 
-class Usage(Shape):
+class Usage(ResponseDict):
     prompt_tokens: int
     """Each prompt counts once, however many choices it has."""
     completion_tokens: int
@@ -82,7 +75,7 @@ class Usage(Shape):
     """What the cache saved."""
 
 
-class Alternative(Shape):
+class Alternative(ResponseDict):
     token: str
     """Its text, or `bytes:` and escapes where it is part of a character."""
     logprob: float
@@ -91,7 +84,7 @@ class Alternative(Shape):
     """Its own bytes."""
 
 
-class TokenLogprob(Shape):
+class TokenLogprob(ResponseDict):
     token: str
     """Its text, or `bytes:` and escapes where it is part of a character."""
     logprob: float
@@ -102,7 +95,7 @@ class TokenLogprob(Shape):
     """The likeliest tokens in its place."""
 
 
-class RankedLogprob(Shape):
+class RankedLogprob(ResponseDict):
     logprob: float | None
     """The model's own."""
     rank: int | None

@@ -8,11 +8,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Discriminator, Field, Tag
 from starlette.responses import Response
 
+from kserve_llm.api.fields.base import Ignored, Int, Off, RequestSchema
 from kserve_llm.api.fields.constraints import constraint_from_format
-from kserve_llm.api.http.body import Int, Schema
+from kserve_llm.api.fields.sampling import parameter_field
 from kserve_llm.api.http.routing import Call, json_response
 from kserve_llm.api.http.sse import EventStream
-from kserve_llm.api.openai.fields import GenerationFields, Off
+from kserve_llm.api.openai.fields import GenerationFields
 from kserve_llm.api.openai.messages import Content, FunctionDefinition, template_role, text_of
 from kserve_llm.api.openai.output import ModelResponse, Output
 from kserve_llm.api.openai.replies import new_id
@@ -21,11 +22,9 @@ from kserve_llm.service.generation import Generation
 from kserve_llm.service.request import Chat, Constraint, Message, ToolCall
 
 
-class InputItem(Schema):
-    id: str | None = None
-    """From an earlier response; no effect."""
-    status: str | None = None
-    """From an earlier response; no effect."""
+class InputItem(RequestSchema):
+    id: Ignored = None
+    status: Ignored = None
 
 
 class InputMessage(InputItem):
@@ -37,8 +36,7 @@ class InputMessage(InputItem):
     """`developer` is rendered as `system`."""
     content: Content
     """A text, or text parts, which are joined by line breaks."""
-    phase: str | None = None
-    """From an earlier response; no effect."""
+    phase: Ignored = None
 
 
 class InputCall(InputItem):
@@ -52,8 +50,7 @@ class InputCall(InputItem):
     """The function."""
     arguments: str
     """A string of JSON."""
-    parsed_arguments: Any = None
-    """From an earlier response; no effect."""
+    parsed_arguments: Ignored = None
 
 
 class InputCallOutput(InputItem):
@@ -67,7 +64,7 @@ class InputCallOutput(InputItem):
     """A text, or text parts."""
 
 
-class ReasoningPart(Schema):
+class ReasoningPart(RequestSchema):
     """A part of an earlier response's thinking."""
 
     type: Literal["reasoning_text", "summary_text"]
@@ -104,7 +101,7 @@ Item = Annotated[
 ]
 
 
-class ToolType(Schema):
+class ToolType(RequestSchema):
     type: Literal["function"]
     """Only functions are supported."""
 
@@ -113,7 +110,7 @@ class FunctionTool(FunctionDefinition, ToolType):  # the type is checked first
     """A function that the model may call, or in `tool_choice` the name of one."""
 
 
-class TextOptions(Schema):
+class TextOptions(RequestSchema):
     """The form of the text."""
 
     format: dict[str, Any] | None = None
@@ -122,7 +119,7 @@ class TextOptions(Schema):
     """Not supported."""
 
 
-class ReasoningOptions(Schema):
+class ReasoningOptions(RequestSchema):
     """An effort is not supported: `chat_template_kwargs` sets what the model's template offers."""
 
     summary: Literal["auto"] = "auto"
@@ -136,8 +133,7 @@ class ResponseRequest(GenerationFields):
     """A user's text, or the conversation so far."""
     instructions: str | None = None
     """A system message, put first."""
-    max_tokens: Int | None = Field(None, alias="max_output_tokens")
-    """Most tokens in the response, by default the rest of the context."""
+    max_tokens: Int | None = parameter_field("max_tokens", alias="max_output_tokens")
     text: TextOptions = TextOptions()
     """Asks for JSON, or for a schema to be followed."""
     tools: list[FunctionTool] = Field(default_factory=list)
@@ -157,7 +153,6 @@ class ResponseRequest(GenerationFields):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """More variables for the chat template, such as `enable_thinking`."""
     background: Off = False
-    """Not supported."""
 
     def constraint(self) -> Constraint | None:
         own, other = constraint_from_format(self.text.format, "text.format"), super().constraint()
@@ -228,11 +223,9 @@ def _opening(body: ResponseRequest, model: str, generation: Generation) -> Model
 async def respond(call: Call) -> Response | EventStream:
     body = await call.body(ResponseRequest)
     target = await call.catalog.find(body.model)
-    own = {"top_logprobs": body.top_logprobs}
-    if body.truncation == "auto" and body.truncate is None:
-        own["truncate"] = -1
-    spellings = {"prompt": "input", "messages": "input", "max_tokens": "max_output_tokens"}
-    request = await call.parse(lambda: body.request(target, [body.chat()], own, spellings))
+    own = {"truncate": -1} if body.truncation == "auto" and body.truncate is None else {}
+    field_names = {"prompt": "input", "messages": "input", "max_tokens": "max_output_tokens"}
+    request = await call.parse(lambda: body.request(target, [body.chat()], own, field_names))
     generation = await call.generate(target.service, request)
     logprobs = bool(body.top_logprobs) or "message.output_text.logprobs" in body.include
     output = Output(_opening(body, target.name, generation), generation, logprobs, body.stream)

@@ -4,11 +4,10 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from kserve_llm.api.fields.base import Int, RequestSchema, ResponseDict
 from kserve_llm.api.http import large
-from kserve_llm.api.http.body import Int, Schema
 from kserve_llm.api.http.routing import Call
 from kserve_llm.api.openai.messages import ChatMessage, ConversationFields
-from kserve_llm.api.openai.replies import Shape
 from kserve_llm.api.tgi import routes as tgi
 from kserve_llm.errors import InvalidRequest
 
@@ -32,7 +31,7 @@ class PromptToTokenize(ConversationFields):
     """Give each token as the vocabulary spells it."""
 
 
-class Tokenized(Shape):
+class Tokenized(ResponseDict):
     """A prompt's tokens."""
 
     tokens: list[int]
@@ -45,7 +44,7 @@ class Tokenized(Shape):
     """Null unless asked for."""
 
 
-class DetokenizeRequest(Schema):
+class DetokenizeRequest(RequestSchema):
     """Token ids to turn into text."""
 
     model: str | None = None
@@ -54,14 +53,14 @@ class DetokenizeRequest(Schema):
     """The ids."""
 
 
-class Detokenized(Shape):
+class Detokenized(ResponseDict):
     """The text of some tokens."""
 
     prompt: str
     """With the special tokens written out."""
 
 
-class TokenizerInfo(Shape):
+class TokenizerInfo(ResponseDict):
     """The base model's tokenizer."""
 
     tokenizer_class: str

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,6 @@ from kserve_llm.api.http.sse import EventStream
 from kserve_llm.api.tgi import replies
 from kserve_llm.api.tgi.schemas import (
     ErrorResponse,
-    GenerateParameters,
     GenerateRequest,
     GenerateResponse,
     Info,
@@ -21,49 +21,38 @@ from kserve_llm.api.tgi.schemas import (
     TokenizeRequest,
 )
 from kserve_llm.errors import InvalidRequest, RequestError
+from kserve_llm.parameters import Parameters
 from kserve_llm.service.catalog import Target
-from kserve_llm.service.request import Chunk, Parameters, Request
+from kserve_llm.service.request import Chunk, Request
 from kserve_llm.service.validate import room
 
 TGI = Dialect("tgi", ErrorResponse, lambda error: (error.status, {"error": str(error), "error_type": error.error_type}))
 _PREDIBASE = "/{tenant}/deployments/v2/llms/{name:path}"
 _VERSION = next((each.version for each in importlib.metadata.distributions(name="kserve-llm")), "not installed")
-_SPELLINGS = {"prompt": "inputs", "max_tokens": "max_new_tokens", "n": "best_of"}
-
-
-def _samples(options: GenerateParameters) -> bool:
-    """TGI's rule: a parameter that reshapes the distribution switches sampling on."""
-    reshaped = any(value not in (None, 1) for value in (options.temperature, options.top_p, options.typical_p))
-    return options.temperature != 0 and bool(options.do_sample or reshaped or (options.top_k or 0) > 0)
+_FIELD_NAMES = {"prompt": "inputs", "max_tokens": "max_new_tokens", "n": "best_of"}
 
 
 def _request(body: GenerateRequest, target: Target) -> Request:
     options = body.parameters
-    samples = _samples(options)
+    top = max(("top_n_tokens", "return_k_alternatives"), key=lambda name: getattr(options, name) or 0)
+    asked = options.to_parameters(
+        max_tokens=options.max_new_tokens,
+        top_logprobs=getattr(options, top),
+        prompt_logprobs=0 if options.decoder_input_details else None,
+    )
+    # TGI's rule: a parameter that reshapes the distribution switches sampling on.
+    reshaped = any(value not in (None, 1) for value in (asked.temperature, asked.top_p, asked.typical_p))
+    samples = asked.temperature != 0 and bool(options.do_sample or reshaped or asked.min_p or (asked.top_k or 0) > 0)
     if options.best_of > 1 and not samples:
         raise InvalidRequest("above 1 needs sampling: set `do_sample`, and no `temperature` of 0", field="best_of")
     if options.return_full_text:
         large.check_echo(len(body.inputs), options.best_of, target.service.config, "return_full_text")
-    asked_greedy = not samples and (options.do_sample is False or options.temperature is not None)
-    top = max(("top_n_tokens", "return_k_alternatives"), key=lambda name: getattr(options, name) or 0)
+    if not samples and (options.do_sample is False or asked.temperature is not None):
+        asked = replace(asked, temperature=0.0)
     return Request(
         prompts=[body.inputs],
-        parameters=Parameters(
-            max_tokens=options.max_new_tokens,
-            temperature=0.0 if asked_greedy else options.temperature,
-            top_k=options.top_k,
-            top_p=options.top_p,
-            typical_p=options.typical_p,
-            seed=options.seed,
-            stop=options.stop or None,  # clients send [] for none, which must not hide the operator's
-            ignore_eos=options.ignore_eos_token,
-            repetition_penalty=options.repetition_penalty,
-            presence_penalty=options.presence_penalty,
-            frequency_penalty=options.frequency_penalty,
-            truncate=options.truncate,
-            top_logprobs=getattr(options, top),
-            prompt_logprobs=0 if options.decoder_input_details else None,
-        ),
+        # Clients send `stop: []` for none, which must not hide the operator's.
+        parameters=replace(asked, stop=asked.stop or None),
         defaults=Parameters(temperature=float(samples), top_k=0, top_p=1, min_p=0, typical_p=1, repetition_penalty=1),
         n=options.best_of,
         adapters=options.adapters(target),
@@ -72,7 +61,7 @@ def _request(body: GenerateRequest, target: Target) -> Request:
         cache_salt=options.cache_salt,
         add_special_tokens=body.add_special_tokens,
         keep_stop_text=True,
-        spellings=_SPELLINGS | {"top_logprobs": top},
+        field_names=_FIELD_NAMES | {"top_logprobs": top},
     )
 
 
@@ -104,7 +93,7 @@ async def tokenize(call: Call) -> Any:
         target = await call.catalog.find(body.model)
         spans = await target.service.token_spans(body.inputs, body.add_special_tokens)
     except RequestError as error:
-        call.error, error.field = error, _SPELLINGS.get(error.field or "", error.field)
+        call.error, error.field = error, _FIELD_NAMES.get(error.field or "", error.field)
         return error_response(TGI, error)
     tokens = ({"id": token, "text": body.inputs[start:end], "start": start, "stop": end} for token, start, end in spans)
     return await large.written(len(spans), lambda: json_response(list(tokens)))

@@ -5,8 +5,9 @@ from typing import Annotated
 from pydantic import AfterValidator, Field, RootModel
 
 from kserve_llm.api.fields.adapters import AdapterFields
+from kserve_llm.api.fields.base import Int, RequestSchema, ResponseSchema
 from kserve_llm.api.fields.constraints import ConstraintFields
-from kserve_llm.api.http.body import Answer, Float, Int, Schema
+from kserve_llm.api.fields.sampling import SamplingFields, parameter_field
 from kserve_llm.types import FinishReason
 
 
@@ -21,37 +22,17 @@ def _unsupported(advice: str) -> AfterValidator:
     return AfterValidator(refuse)
 
 
-class GenerateParameters(AdapterFields, ConstraintFields):
+class GenerateParameters(AdapterFields, ConstraintFields, SamplingFields):
     """How to generate."""
 
-    max_new_tokens: Int | None = Field(None, ge=1)
-    """Most tokens to generate. By default the rest of the context."""
+    max_new_tokens: Int | None = parameter_field("max_tokens", ge=1)
     do_sample: bool | None = None
     """Sample. Without it the reply is greedy, unless temperature, top_k, top_p or typical_p reshapes the draw."""
-    temperature: Float | None = None
-    """Divides the logits. 0 is greedy, and so is 1 without do_sample."""
-    top_k: Int | None = None
-    """Draw from this many of the likeliest tokens."""
-    top_p: Float | None = None
-    """Draw from the likeliest tokens that hold this much probability."""
-    typical_p: Float | None = None
-    """Draw from the most typical tokens that hold this much probability."""
-    seed: Int | None = Field(None, ge=0)
-    """Makes a sampled reply repeatable."""
+    seed: Int | None = parameter_field("seed", ge=0)
     best_of: Int = 1
     """Sample this many replies, and return the one with the highest mean logprob. Not in a stream."""
-    stop: list[str] | None = None
-    """Strings that end the reply. The one that matched stays in the text."""
-    ignore_eos_token: bool | None = None
-    """Go on past the model's end-of-sequence tokens."""
-    repetition_penalty: Float | None = None
-    """Divides the logits of tokens in the prompt or the reply. 1 is off."""
-    presence_penalty: Float | None = None
-    """Subtracted from the logits of tokens in the reply."""
-    frequency_penalty: Float | None = None
-    """Subtracted from a token's logit for each time that it is in the reply."""
-    truncate: Int | None = None
-    """Keep this many of the prompt's last tokens."""
+    ignore_eos: bool | None = parameter_field("ignore_eos", alias="ignore_eos_token")
+    truncate: Int | None = parameter_field("truncate")
     return_full_text: bool = False
     """Put the prompt before the reply in generated_text."""
     details: bool = False
@@ -68,7 +49,7 @@ class GenerateParameters(AdapterFields, ConstraintFields):
     """Only false is accepted."""
 
 
-class TokenizeRequest(Schema):
+class TokenizeRequest(RequestSchema):
     """A text to split into tokens."""
 
     inputs: str
@@ -88,7 +69,7 @@ class GenerateRequest(TokenizeRequest):
     """Answer with server-sent events. /generate_stream always does."""
 
 
-class PrefillToken(Answer):
+class PrefillToken(ResponseSchema):
     """A token of the prompt."""
 
     id: int
@@ -110,7 +91,7 @@ class Token(PrefillToken):
     """The likeliest tokens at this position, with return_k_alternatives."""
 
 
-class Outcome(Answer):
+class Outcome(ResponseSchema):
     """How a reply ended."""
 
     finish_reason: FinishReason
@@ -150,7 +131,7 @@ class Details(SequenceDetails):
     """The other replies, best first, with best_of."""
 
 
-class GenerateResponse(Answer):
+class GenerateResponse(ResponseSchema):
     """A whole reply."""
 
     generated_text: str
@@ -166,7 +147,7 @@ class StreamDetails(Outcome):
     """TGI's name for prompt_tokens."""
 
 
-class StreamResponse(Answer):
+class StreamResponse(ResponseSchema):
     """One token of a stream."""
 
     index: int
@@ -181,7 +162,7 @@ class StreamResponse(Answer):
     """On the last event, where asked for."""
 
 
-class SimpleToken(Answer):
+class SimpleToken(ResponseSchema):
     """A token, and where it lies in the prompt."""
 
     id: int
@@ -198,7 +179,7 @@ class TokenizeResponse(RootModel[list[SimpleToken]]):
     """A prompt's tokens."""
 
 
-class Info(Answer):
+class Info(ResponseSchema):
     """The model and its limits."""
 
     model_id: str
@@ -229,7 +210,7 @@ class Info(Answer):
     """The version of kserve-llm."""
 
 
-class ErrorResponse(Answer):
+class ErrorResponse(ResponseSchema):
     """Why a request was refused or failed."""
 
     error: str

@@ -1,21 +1,23 @@
-"""From V2's spellings to a `Request`, and from chunks to Triton's outputs. generate, infer and gRPC share it."""
+"""From V2's fields to a `Request`, and from chunks to Triton's outputs. generate, infer and gRPC share it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import orjson
 
+from kserve_llm.api.fields.base import validated
 from kserve_llm.api.http import large
-from kserve_llm.api.http.body import parse_json, validated
+from kserve_llm.api.http.body import parse_json
 from kserve_llm.api.v2.schemas import GenerateParameters, GenerateRequest
 from kserve_llm.api.v2.tensors import INPUTS, OUTPUTS
 from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest, excerpt
+from kserve_llm.parameters import Parameters
 from kserve_llm.service.catalog import Target
 from kserve_llm.service.generation import Generation
-from kserve_llm.service.request import Chunk, Parameters, Request, Token
+from kserve_llm.service.request import Chunk, Request, Token
 from kserve_llm.types import FinishReason
 
 _DEFAULTS = Parameters(max_tokens=20, temperature=1.0)
@@ -35,7 +37,7 @@ class Translation:
     """A request with its parameters gathered in one place."""
 
     body: GenerateRequest
-    spellings: Mapping[str, str]
+    field_names: Mapping[str, str]
     wanted: Sequence[str]  # Triton's outputs
 
     @classmethod
@@ -48,15 +50,15 @@ class Translation:
             layers.append(validated(GenerateParameters, inner, field))
             if layers[-1].sampling_parameters:
                 raise InvalidRequest("must not hold itself", field=field)
-        values, spellings = {}, {"prompt": "text_input"}
+        values, field_names = {}, {"prompt": "text_input"}
         for layer in layers:
             given = layer.model_fields_set
             for name in (*(given - _ALIASES.keys()), *(alias for alias in _ALIASES if alias in given)):
                 ours = _ALIASES.get(name, name)
-                values[ours], spellings[ours] = getattr(layer, name), name
+                values[ours], field_names[ours] = getattr(layer, name), name
         body = body.model_copy(update=values)
         flagged = [name for name in OUTPUTS if getattr(body, f"return_{name}", True)]
-        return cls(body, spellings, wanted or flagged)
+        return cls(body, field_names, wanted or flagged)
 
     @classmethod
     def of_tensors(
@@ -102,12 +104,9 @@ class Translation:
         if self.echoes:
             field = "return_full_text" if body.return_full_text else "exclude_input_in_output"
             large.check_echo(sum(map(len, self.prompts)), body.n, target.service.config, field)
-        values = {each.name: getattr(body, each.name) for each in fields(Parameters)}
-        if isinstance(body.stop, str):
-            values["stop"] = [body.stop] if body.stop else None
         return Request(
             prompts=self.prompts,
-            parameters=Parameters(**values),
+            parameters=body.to_parameters(),
             defaults=_DEFAULTS,
             n=body.n,
             adapters=body.adapters(target),
@@ -117,7 +116,7 @@ class Translation:
             add_special_tokens=body.add_special_tokens,
             skip_special_tokens=body.skip_special_tokens,
             keep_stop_text=body.include_stop_str_in_output,
-            spellings=self.spellings,
+            field_names=self.field_names,
         )
 
     def outputs(self, generation: Generation) -> "Outputs":

@@ -7,8 +7,9 @@ from typing import Any
 import orjson
 from starlette.responses import Response
 
+from kserve_llm.api.fields.base import validated
 from kserve_llm.api.http import large
-from kserve_llm.api.http.body import parse_json, validated
+from kserve_llm.api.http.body import parse_json
 from kserve_llm.api.http.routing import Call, Dialect, Route
 from kserve_llm.api.http.sse import EventStream, event
 from kserve_llm.api.v2 import schemas, tensors

@@ -1,43 +1,32 @@
 """V2's requests and replies."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
 from kserve_llm.api.fields.adapters import AdapterFields
+from kserve_llm.api.fields.base import Int, RequestSchema, ResponseSchema
 from kserve_llm.api.fields.constraints import ConstraintFields
-from kserve_llm.api.fields.sampling import SamplingFields
-from kserve_llm.api.http.body import Answer, Int, Schema
+from kserve_llm.api.fields.sampling import SamplingFields, TokenizerFields, parameter_field
 from kserve_llm.types import FinishReason
 
-Count = Annotated[Int, Field(ge=1)]
 
-
-class GenerateParameters(AdapterFields, ConstraintFields, SamplingFields):
+class GenerateParameters(AdapterFields, ConstraintFields, SamplingFields, TokenizerFields):
     """How to generate, and what to return."""
 
-    max_tokens: Count | None = None
-    """Most tokens to generate. The default is 20."""
-    max_completion_tokens: Count | None = None
-    """OpenAI's name for max_tokens, over which it wins."""
-    max_new_tokens: Count | None = None
-    """TGI's name for max_tokens, over which it wins."""
-    truncate: Int | None = None
-    """Keep this many of the prompt's last tokens. -1 keeps what fits."""
-    truncate_prompt_tokens: Int | None = None
-    """vLLM's name for truncate."""
+    max_tokens: Int | None = parameter_field("max_tokens", ge=1, description="Most tokens to generate, by default 20.")
+    max_completion_tokens: Int | None = parameter_field("max_tokens", ge=1)
+    max_new_tokens: Int | None = parameter_field("max_tokens", ge=1)
+    truncate: Int | None = parameter_field("truncate")
+    truncate_prompt_tokens: Int | None = parameter_field("truncate")
     n: Int = 1
     """Replies for each prompt. Only infer can return more than one."""
     details: bool = False
     """Return the finish reason and every token. top_logprobs and prompt_logprobs imply it."""
-    top_logprobs: Int | None = None
-    """Give each token this many of the likeliest tokens at its position."""
-    logprobs: Int | None = None
-    """vLLM's name for top_logprobs."""
-    top_n_tokens: Int | None = None
-    """TGI's name for top_logprobs."""
-    prompt_logprobs: Int | None = None
-    """Score the prompt's tokens, each with this many alternatives."""
+    top_logprobs: Int | None = parameter_field("top_logprobs")
+    logprobs: Int | None = parameter_field("top_logprobs")
+    top_n_tokens: Int | None = parameter_field("top_logprobs")
+    prompt_logprobs: Int | None = parameter_field("prompt_logprobs")
     return_full_text: bool = False
     """Put the prompt in front of the reply."""
     exclude_input_in_output: bool = True
@@ -69,7 +58,7 @@ class GenerateRequest(GenerateParameters):
     """Parameters. These win over those at the top level."""
 
 
-class Alternative(Answer):
+class Alternative(ResponseSchema):
     """A token that the model weighed."""
 
     id: int
@@ -96,7 +85,7 @@ class PromptToken(Token):
     """The model's log probability. The first token has none."""
 
 
-class _Ending(Answer):
+class _Ending(ResponseSchema):
     finish_reason: FinishReason
     """Why the reply ended."""
     prompt_tokens: int
@@ -123,7 +112,7 @@ class StreamDetails(_Ending):
     """The last token."""
 
 
-class _Output(Answer):
+class _Output(ResponseSchema):
     text_output: str
     """The reply. In a stream, the text that this event adds."""
     model_name: str
@@ -164,7 +153,7 @@ class GenerateStreamResponse(_Output):
     """In the last event, for LiteLLM."""
 
 
-class ErrorResponse(Answer):
+class ErrorResponse(ResponseSchema):
     """Why a request was refused or failed."""
 
     error: str
@@ -173,7 +162,7 @@ class ErrorResponse(Answer):
     """The kind: validation, not_found, overloaded, generation, unavailable and so on."""
 
 
-class InputTensor(Schema):
+class InputTensor(RequestSchema):
     """text_input, or any parameter of generate under its own name."""
 
     name: str
@@ -188,7 +177,7 @@ class InputTensor(Schema):
     """binary_data_size gives the bytes that follow the JSON for this tensor."""
 
 
-class RequestedOutput(Schema):
+class RequestedOutput(RequestSchema):
     """An output to return."""
 
     name: str
@@ -197,7 +186,7 @@ class RequestedOutput(Schema):
     """binary_data asks for this tensor as binary."""
 
 
-class InferRequest(Schema):
+class InferRequest(RequestSchema):
     """Prompts as tensors, named as in Triton's vLLM backend."""
 
     inputs: list[InputTensor] = Field(max_length=256)
@@ -212,7 +201,7 @@ class InferRequest(Schema):
     """The outputs to return. By default, text_output and those that a return_ flag adds."""
 
 
-class TensorMetadata(Answer):
+class TensorMetadata(ResponseSchema):
     """A tensor's name and type."""
 
     name: str
@@ -232,7 +221,7 @@ class OutputTensor(TensorMetadata):
     """binary_data_size gives the bytes that follow the JSON for this tensor."""
 
 
-class InferResponse(Answer):
+class InferResponse(ResponseSchema):
     """Replies as tensors."""
 
     model_name: str
@@ -245,7 +234,7 @@ class InferResponse(Answer):
     """The outputs."""
 
 
-class ModelMetadata(Answer):
+class ModelMetadata(ResponseSchema):
     """What a model takes and gives on infer."""
 
     name: str
@@ -260,7 +249,7 @@ class ModelMetadata(Answer):
     """Its outputs."""
 
 
-class ServerLive(Answer):
+class ServerLive(ResponseSchema):
     """No engine has died or hung."""
 
     live: bool
@@ -269,7 +258,7 @@ class ServerLive(Answer):
     """Always alive, for V1 clients."""
 
 
-class ServerReady(Answer):
+class ServerReady(ResponseSchema):
     """Requests are being accepted."""
 
     ready: bool
