@@ -29,21 +29,36 @@ class InvalidRequest(RequestError):
 
 
 class Unauthorized(RequestError):
+    """The API key is missing or wrong."""
+
     status = 401
     error_type = "unauthorized"
 
 
 class Forbidden(RequestError):
+    """The operator has not allowed this."""
+
     status = 403
     error_type = "forbidden"
 
 
 class NotFound(RequestError):
+    """There is no such model, version, adapter or route."""
+
     status = 404
     error_type = "not_found"
 
 
+class RequestTimeout(RequestError):
+    """The client took too long to send its request."""
+
+    status = 408
+    error_type = "timeout"
+
+
 class TooLarge(RequestError):
+    """The body is over its limit."""
+
     status = 413
     error_type = "validation"
 
@@ -56,6 +71,8 @@ class GenerationFailed(RequestError):
 
 
 class Overloaded(RequestError):
+    """A queue is full, so the client should try again later."""
+
     status = 429
     error_type = "overloaded"
 
@@ -68,6 +85,8 @@ class Unavailable(RequestError):
 
 
 class DeadlineExceeded(RequestError):
+    """The request ran past its time limit."""
+
     status = 504
     error_type = "timeout"
 

@@ -6,8 +6,8 @@ from pydantic import Field
 from starlette.responses import PlainTextResponse, Response
 
 from kserve_llm.api.fields.base import Model, RequestSchema, ResponseSchema
-from kserve_llm.api.http.routing import Call, Route
-from kserve_llm.api.openai.replies import OPENAI
+from kserve_llm.api.http.routing import Call
+from kserve_llm.api.openai.replies import OPENAI, under_v1
 from kserve_llm.api.v2.routes import V2
 from kserve_llm.errors import Forbidden, InvalidRequest
 from kserve_llm.service.catalog import Catalog
@@ -16,11 +16,15 @@ from kserve_llm.service.request import AdapterRef
 
 
 class RepositoryIndexRequest(RequestSchema):
+    """What to list."""
+
     ready: bool = False
     """List only what can serve requests now."""
 
 
 class RepositoryEntry(ResponseSchema):
+    """A model, or one version of an adapter."""
+
     name: str
     """The name of a model or of an adapter."""
     version: str
@@ -31,17 +35,16 @@ class RepositoryEntry(ResponseSchema):
     """Why it is unavailable. Empty when it is ready."""
 
 
-class RepositoryParameters(RequestSchema):
-    unload_dependents: bool = False
-    """tritonclient always sends it. Nothing depends on an adapter."""
-
-
 class RepositoryRequest(RequestSchema):
-    parameters: RepositoryParameters | None = None
-    """Options of Triton's repository extension."""
+    """The body of a load or an unload, which may be left out."""
+
+    parameters: dict[Literal["unload_dependents"], bool] | None = None
+    """tritonclient always sends `unload_dependents`. Nothing depends on an adapter."""
 
 
 class LoadResponse(ResponseSchema):
+    """The adapter is in memory."""
+
     name: str
     """The name that was asked for."""
     load: bool
@@ -49,6 +52,8 @@ class LoadResponse(ResponseSchema):
 
 
 class UnloadResponse(ResponseSchema):
+    """The adapter leaves memory once its requests have finished."""
+
     name: str
     """The name that was asked for."""
     unload: bool
@@ -56,11 +61,15 @@ class UnloadResponse(ResponseSchema):
 
 
 class UnloadLoraRequest(RequestSchema):
+    """An adapter to unload."""
+
     lora_name: str = Field(min_length=1)
     """The name under which requests reach the adapter."""
 
 
 class LoadLoraRequest(UnloadLoraRequest):
+    """An adapter to load, and the name to give it."""
+
     lora_path: str = Field(min_length=1, max_length=1024)
     """A folder in --adapter_dir, a path of --lora_modules, or a hub name that --allow_hub_adapters allows."""
     load_inplace: bool = False
@@ -116,22 +125,26 @@ async def _optional_body(call: Call, schema: type[Model]) -> Model:
 
 
 async def _index(call: Call) -> list[RepositoryEntry]:
+    """List the models and their adapters."""
     return await repository_index(call.catalog, (await _optional_body(call, RepositoryIndexRequest)).ready)
 
 
 async def _load(call: Call) -> LoadResponse:
+    """Bring an adapter into memory."""
     await _optional_body(call, RepositoryRequest)
     await load_adapter(call.catalog, call.path["name"])
     return LoadResponse(name=call.path["name"], load=True)
 
 
 async def _unload(call: Call) -> UnloadResponse:
+    """Take an adapter out of memory."""
     await _optional_body(call, RepositoryRequest)
     await unload_adapter(call.catalog, call.path["name"])
     return UnloadResponse(name=call.path["name"], unload=True)
 
 
 async def _load_lora(call: Call) -> Response:
+    """Load an adapter, and give it a name."""
     body = await call.body(LoadLoraRequest)
     service, name = await _owner(call.catalog, body.lora_name)
     if call.catalog.base(name):
@@ -141,55 +154,16 @@ async def _load_lora(call: Call) -> Response:
 
 
 async def _unload_lora(call: Call) -> Response:
+    """Unload an adapter, and forget its name."""
     name = (await call.body(UnloadLoraRequest)).lora_name
     await unload_adapter(call.catalog, name)
     return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
 
 
 ROUTES = [
-    Route(
-        method="POST",
-        paths=["/v2/repository/index"],
-        handler=_index,
-        dialect=V2,
-        summary="List the models and their adapters",
-        request=RepositoryIndexRequest | None,
-        response=list[RepositoryEntry],
-    ),
-    Route(
-        method="POST",
-        paths=["/v2/repository/models/{name:path}/load"],
-        handler=_load,
-        dialect=V2,
-        summary="Bring an adapter into memory",
-        request=RepositoryRequest | None,
-        response=LoadResponse,
-    ),
-    Route(
-        method="POST",
-        paths=["/v2/repository/models/{name:path}/unload"],
-        handler=_unload,
-        dialect=V2,
-        summary="Take an adapter out of memory",
-        request=RepositoryRequest | None,
-        response=UnloadResponse,
-    ),
-    Route(
-        method="POST",
-        paths=["/v1/load_lora_adapter", "/openai/v1/load_lora_adapter"],
-        handler=_load_lora,
-        dialect=OPENAI,
-        summary="Load an adapter, and give it a name",
-        request=LoadLoraRequest,
-        response=str,
-    ),
-    Route(
-        method="POST",
-        paths=["/v1/unload_lora_adapter", "/openai/v1/unload_lora_adapter"],
-        handler=_unload_lora,
-        dialect=OPENAI,
-        summary="Unload an adapter, and forget its name",
-        request=UnloadLoraRequest,
-        response=str,
-    ),
+    V2.post(["/v2/repository/index"], _index, RepositoryIndexRequest | None, list[RepositoryEntry]),
+    V2.post(["/v2/repository/models/{name:path}/load"], _load, RepositoryRequest | None, LoadResponse),
+    V2.post(["/v2/repository/models/{name:path}/unload"], _unload, RepositoryRequest | None, UnloadResponse),
+    OPENAI.post(under_v1("/load_lora_adapter"), _load_lora, LoadLoraRequest, str),
+    OPENAI.post(under_v1("/unload_lora_adapter"), _unload_lora, UnloadLoraRequest, str),
 ]

@@ -16,25 +16,17 @@ from kserve_llm.api.routes import ROUTES
 
 _PATH_PARAMETERS = {
     "name": "The name of a model, or of an adapter.",
-    "model": "The name of a model, or of an adapter.",
     "version": "The version of that model or adapter.",
     "tenant": "Predibase's tenant. Any is accepted.",
 }
 
 
+def _error(route: Route) -> Any:
+    return route.error or route.dialect.error_schema
+
+
 def document(title: str, routes: Sequence[Route]) -> dict[str, Any]:
-    kinds = [
-        kind
-        for route in routes
-        for kind in (
-            route.request,
-            route.response,
-            route.event,
-            route.error or route.dialect.error_schema,
-            *route.other_statuses.values(),
-        )
-        if kind is not None
-    ]
+    kinds = [kind for route in routes for kind in (route.request, route.response, route.event, _error(route)) if kind]
     found, definitions = TypeAdapter.json_schemas(
         [(repr(kind), "validation", TypeAdapter(kind)) for kind in dict.fromkeys(kinds)],
         ref_template="#/components/schemas/{model}",
@@ -59,16 +51,12 @@ def document(title: str, routes: Sequence[Route]) -> dict[str, Any]:
         answers = content(route.response) | events(route)
         stream = " In a stream, the schema is that of each event." if route.event else ""
         responses = {"200": {"description": f"Success.{stream}"} | ({"content": answers} if answers else {})}
-        for status, kind in route.other_statuses.items():
-            responses[str(status)] = {"description": "A refusal.", "content": content(kind)}
-        responses["default"] = {
-            "description": "A refusal or a failure.",
-            "content": content(route.error or route.dialect.error_schema),
-        }
+        responses["default"] = {"description": "A refusal or a failure.", "content": content(_error(route))}
+        summary = (route.handler.__doc__ or "").partition("\n")[0].removesuffix(".")
         for path in route.paths:
             _, template, names = compile_path(path)
             operation_id = re.sub(r"\W+", "_", route.method.lower() + template).strip("_")
-            operation: dict[str, Any] = {"operationId": operation_id, "summary": route.summary}
+            operation: dict[str, Any] = {"operationId": operation_id, "summary": summary}
             if names:
                 shared = {"in": "path", "required": True, "schema": {"type": "string"}}
                 operation["parameters"] = [{"name": n, "description": _PATH_PARAMETERS[n], **shared} for n in names]

@@ -8,7 +8,7 @@ from importlib import resources
 
 from starlette.responses import HTMLResponse
 
-from kserve_llm.api.http.routing import Call, Route
+from kserve_llm.api.http.routing import Call
 from kserve_llm.api.openai.replies import OPENAI
 from kserve_llm.errors import NotFound
 
@@ -26,6 +26,7 @@ def _page() -> tuple[str, str]:
 
 
 async def _playground(call: Call) -> HTMLResponse:
+    """A page to try the model."""
     if not call.catalog.config.playground:
         raise NotFound("the playground is turned off")
     html, policy = _page()
@@ -33,6 +34,4 @@ async def _playground(call: Call) -> HTMLResponse:
     return HTMLResponse(html, headers=headers)
 
 
-ROUTES: list[Route] = [
-    Route(method="GET", paths=["/playground"], handler=_playground, dialect=OPENAI, summary="A page to try the model")
-]
+ROUTES = [OPENAI.get(["/playground"], _playground)]

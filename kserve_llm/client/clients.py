@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Client:
-    """`model` is a model's or an adapter's name, and by default the server's model. `options` go to httpx."""
+    """A client for one model or adapter, by default the server's model. `options` go to httpx."""
 
     def __init__(
         self,

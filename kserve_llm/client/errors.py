@@ -4,7 +4,7 @@ import httpx
 
 
 class ClientError(Exception):
-    """The root of the tree. Its attributes are None where no response came."""
+    """The base of every error that a call raises. Its attributes are None where no response came."""
 
     def __init__(self, message: str, response: httpx.Response | None = None) -> None:
         super().__init__(message)

@@ -15,7 +15,7 @@ from kserve_llm.types import FinishReason
 _MAX_TOKENS = 1024  # V2's default of 20 would cut most values short
 
 
-class _Closed(GenerateJsonSchema):
+class _ClosedSchema(GenerateJsonSchema):
     """Forbids the keys that pydantic would drop, on which a model could spend all its tokens."""
 
     def model_schema(self, schema: Any) -> JsonSchemaValue:
@@ -33,6 +33,8 @@ def _closed(schema: JsonSchemaValue) -> JsonSchemaValue:
 
 
 class Output(NamedTuple):
+    """The parameters that ask for a type, and the function that reads the reply as it."""
+
     parameters: dict[str, Any]
     read: Callable[[str], Any]
 
@@ -44,7 +46,7 @@ class Output(NamedTuple):
             constraint, read = {"schema": output_type}, json.loads
         else:
             adapter: TypeAdapter[Any] = TypeAdapter(output_type)
-            constraint, read = {"schema": adapter.json_schema(schema_generator=_Closed)}, adapter.validate_json
+            constraint, read = {"schema": adapter.json_schema(schema_generator=_ClosedSchema)}, adapter.validate_json
         return cls({"max_tokens": _MAX_TOKENS, **constraint}, read)
 
     def value(self, reply: Reply) -> Any:

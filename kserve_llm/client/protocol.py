@@ -27,6 +27,8 @@ _ERRORS: list[tuple[type[errors.ClientError], set[str | int]]] = [
 
 
 class Exchange(NamedTuple, Generic[T]):
+    """An HTTP request, and the function that reads its response."""
+
     method: str
     path: str
     body: Any

@@ -45,11 +45,15 @@ class Parameters(TypedDict, total=False):
     logits_processors: Sequence[str | Mapping[str, Any]]
 
 
-class _Answer(BaseModel):
+class _Response(BaseModel):
+    """A response or a part of one, which cannot be changed."""
+
     model_config = ConfigDict(frozen=True, protected_namespaces=())
 
 
-class Token(_Answer):
+class Token(_Response):
+    """A token of the reply or of the prompt."""
+
     id: int
     text: str
     logprob: float | None  # None for a prompt's first token
@@ -57,7 +61,9 @@ class Token(_Answer):
     top_logprobs: list["Token"] = []
 
 
-class Details(_Answer):
+class Details(_Response):
+    """How a reply ended, and what it cost."""
+
     finish_reason: FinishReason
     prompt_tokens: int
     generated_tokens: int
@@ -66,7 +72,9 @@ class Details(_Answer):
     prompt_logprobs: list[Token] = []
 
 
-class _Output(_Answer):
+class _Output(_Response):
+    """Text, and the model or adapter that wrote it."""
+
     text: str = Field(validation_alias=AliasChoices("text_output", "text"))
     model_name: str
     model_version: str
@@ -85,7 +93,7 @@ class Event(_Output):
     details: Details | None = None  # on the last event
 
 
-class Model(_Answer):
+class Model(_Response):
     """The base model, or one version of an adapter."""
 
     name: str

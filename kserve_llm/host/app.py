@@ -20,25 +20,29 @@ from timing_asgi import TimingMiddleware  # type: ignore[import-untyped]
 
 from kserve_llm.api.http.access import ApiKeys
 from kserve_llm.api.http.body import check_depth
-from kserve_llm.api.http.log import Entry, RequestLog
-from kserve_llm.api.http.routing import CALL, Call, Dialect, Endpoint, Route, error_response, public_error
-from kserve_llm.api.openai.replies import OPENAI
+from kserve_llm.api.http.log import RequestLog, RequestRecord
+from kserve_llm.api.http.routing import Call, Dialect, Endpoint, Route
 from kserve_llm.api.routes import ROUTES
 from kserve_llm.api.v2 import routes as v2
 from kserve_llm.errors import InvalidRequest, NotFound, RequestError, Unauthorized, excerpt
 from kserve_llm.service.catalog import Catalog
 from kserve_llm.service.generate import Service
 
+_CALL = "kserve_llm.call"  # where the ASGI scope holds the `Call`
 _PROBES = ("/", "/health", "/ping", "/metrics", "/v2/health/live", "/v2/health/ready")
 _MODEL_PROBE = re.compile(r"/v2/models/(.+?)(?:/versions/([^/]+))?/ready")
 
 
 class MethodNotAllowed(InvalidRequest):
+    """The path does not take this method."""
+
     status = 405
 
 
 @dataclass
 class _Resource:
+    """A path, and the route of each method that it takes."""
+
     template: str
     pattern: re.Pattern[str]
     routes: dict[str, Route] = field(default_factory=dict)  # by method
@@ -69,14 +73,15 @@ def _match(scope: Scope) -> tuple[_Resource | None, dict[str, str]]:
 def _dialect(scope: Scope) -> Dialect:
     """Whose shape an error takes, where no route of ours answers."""
     resource, _ = _match(scope)
-    if resource is None and scope["path"].startswith(("/v1/", "/openai/")):
-        return OPENAI
-    if resource is None or scope["path"].endswith((":predict", ":explain")):
+    if resource is None:
+        owners = {prefix: route.dialect for route in ROUTES for prefix in route.dialect.prefixes}
+        return owners.get(max(filter(scope["path"].startswith, owners), key=len, default=""), v2.V2)
+    if scope["path"].endswith((":predict", ":explain")):
         return v2.V2
     return resource.routes.get(scope["method"], next(iter(resource.routes.values()))).dialect
 
 
-class Neighbours:
+class OtherModels:
     """The server's other models, which KServe's own routes go on serving."""
 
     def __init__(self, registry: kserve.ModelRepository, catalog: Catalog) -> None:
@@ -100,16 +105,16 @@ class Neighbours:
         return loads and not self._catalog.base(name) and not self._catalog.config.enable_adapter_routes
 
 
-def install(app: FastAPI, catalog: Catalog, neighbours: Neighbours, keys: ApiKeys, log: RequestLog) -> None:
+def install(app: FastAPI, catalog: Catalog, others: OtherModels, keys: ApiKeys, log: RequestLog) -> None:
     """The program's own middleware stays, between the key check and the routes, so it covers ours too."""
-    outer = [Middleware(_Logged, catalog, log)]
+    outer = [Middleware(_LoggingMiddleware, catalog, log)]
     if origins := [origin.rstrip("/") for service in catalog.services for origin in service.config.cors_origins]:
         exposed = ["X-Request-Id", "Retry-After"]
         outer.append(Middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"], expose_headers=exposed))
     if keys.required:
-        outer.append(Middleware(_Keyed, catalog, keys))
+        outer.append(Middleware(_AuthMiddleware, catalog, keys))
     theirs = [each for each in app.user_middleware if each.cls is not TimingMiddleware]
-    app.user_middleware = [*outer, *theirs, Middleware(_Routed, catalog, neighbours)]
+    app.user_middleware = [*outer, *theirs, Middleware(_RoutingMiddleware, catalog, others)]
     app.add_exception_handler(HTTPException, _stock_refusal)
     app.add_exception_handler(RequestValidationError, _stock_refusal)
 
@@ -122,7 +127,9 @@ def _is_probe(scope: Scope, catalog: Catalog) -> bool:
 
 
 @dataclass
-class _Logged:
+class _LoggingMiddleware:
+    """Gives each request its `Call` and its id, and logs it when it ends."""
+
     app: ASGIApp
     catalog: Catalog
     log: RequestLog
@@ -130,26 +137,26 @@ class _Logged:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        entry = Entry(scope["method"], scope["path"], Headers(scope=scope), _is_probe(scope, self.catalog))
+        record = RequestRecord(scope["method"], scope["path"], Headers(scope=scope), _is_probe(scope, self.catalog))
+        scope[_CALL] = Call(self.catalog, scope, record)
 
         def sending(message: Message) -> Awaitable[None]:  # not a coroutine, as every token passes through
             if message["type"] == "http.response.start":
-                entry.status = message["status"]
+                record.status = message["status"]
                 headers = [pair for pair in message.get("headers", ()) if pair[0] != b"x-request-id"]
-                message["headers"] = [*headers, (b"x-request-id", entry.id.encode())]
+                message["headers"] = [*headers, (b"x-request-id", record.id.encode())]
             return send(message)
 
         try:
             await self.app(scope, receive, sending)
         finally:
-            if call := scope.get(CALL):
-                entry.generation, entry.error, entry.abandoned = call.generation, call.error, call.abandoned
-                entry.route = call.template
-            self.log.write(entry)
+            self.log.write(record)
 
 
 @dataclass
-class _Keyed:
+class _AuthMiddleware:
+    """Refuses a request that has no valid API key, unless it is a probe."""
+
     app: ASGIApp
     catalog: Catalog
     keys: ApiKeys
@@ -160,39 +167,40 @@ class _Keyed:
             try:
                 self.keys.check(Headers(scope=scope))
             except Unauthorized as error:
-                scope[CALL] = Call(self.catalog, scope, error=error)
-                return await error_response(_dialect(scope), error)(scope, receive, send)
+                call: Call = scope[_CALL]
+                call.record.model = _match(scope)[1].get("name")
+                return await call.refuse(_dialect(scope), error)(scope, receive, send)
         await self.app(scope, receive, send)
 
 
 @dataclass
-class _Routed:
+class _RoutingMiddleware:
+    """Serves our routes, and passes every other request on to KServe's."""
+
     app: ASGIApp
     catalog: Catalog
-    neighbours: Neighbours
+    others: OtherModels
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        resource, parameters = _match(scope)
+        call, (resource, parameters) = scope[_CALL], _match(scope)
+        call.scope, call.record.model = scope, parameters.get("name")  # the program's middleware may have a new scope
         route = resource.routes.get("GET" if scope["method"] == "HEAD" else scope["method"]) if resource else None
         if resource is None or route is None or self._is_theirs(resource.template, parameters):
             return await self._stock(scope, receive, send)
-        scope["path_params"] = parameters
-        scope[CALL] = Call(self.catalog, scope, template=resource.template, other_models=self.neighbours.names())
-        await Endpoint(route, self.catalog)(scope, receive, send)
+        call.path, call.record.route, call.other_models = parameters, resource.template, self.others.names()
+        await Endpoint(route, call)(receive, send)
 
     def _is_theirs(self, template: str, parameters: Mapping[str, str]) -> bool:
         if template == "/v2/health/ready":  # a transformer among them also asks its predictor
-            return bool(self.neighbours.names()) and all(service.ready for service in self.catalog.services)
+            return bool(self.others.names()) and all(service.ready for service in self.catalog.services)
         name = parameters.get("name")
-        return name is not None and (
-            name in self.neighbours or (template.endswith("/load") and self.neighbours.may_load(name))
-        )
+        return name is not None and (name in self.others or (template.endswith("/load") and self.others.may_load(name)))
 
     async def _stock(self, scope: Scope, receive: Receive, send: Send) -> None:
         """KServe's own routes, behind our limits, and without its habit of showing exceptions to the client."""
-        call = scope[CALL] = Call(self.catalog, scope)
+        call: Call = scope[_CALL]
         unread, started = True, False
 
         async def replay() -> Message:
@@ -207,7 +215,7 @@ class _Routed:
 
         try:
             await call.read(receive)
-            if not call.abandoned:
+            if not call.record.abandoned:
                 length = call.headers.get("inference-header-content-length", "")
                 text = call.raw[: int(length[:12])] if length.isdecimal() else call.raw
                 await call.parse(lambda: check_depth(text, self.catalog.config))
@@ -215,8 +223,7 @@ class _Routed:
         except Exception as error:
             if started:
                 raise
-            call.error = public_error(error)
-            await error_response(_dialect(scope), call.error)(scope, receive, send)
+            await call.refuse(_dialect(scope), error)(scope, receive, send)
 
 
 async def _stock_refusal(request: Request, failure: Any) -> Response:
@@ -236,8 +243,7 @@ async def _stock_refusal(request: Request, failure: Any) -> Response:
     else:
         error = (InvalidRequest if failure.status_code < 500 else RequestError)(str(failure.detail))
         error.status = failure.status_code
-    scope[CALL].error = error
-    response = error_response(_dialect(scope), error)
+    response: Response = scope[_CALL].refuse(_dialect(scope), error)
     response.status_code = error.status
     response.headers.update(headers)
     return response

@@ -16,6 +16,8 @@ _DASHED = ("--event-loop", "--timeout-keep-alive")  # KServe's other flags have 
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser whose errors are one line, without the usage."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}; see --help\n")
 
@@ -44,7 +46,7 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _respelled(word: str) -> str:
+def _normalized(word: str) -> str:
     """Flags may be written with dashes or with underscores."""
     if not word.startswith("--"):
         return word
@@ -60,7 +62,7 @@ def _default_name(model_id: str | None) -> str:
 def main() -> None:
     for early in (signal.SIGTERM, signal.SIGINT):
         signal.signal(early, lambda *_: os._exit(0))  # nothing has started yet
-    sys.argv[1:] = map(_respelled, sys.argv[1:])
+    sys.argv[1:] = map(_normalized, sys.argv[1:])
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # the engine's process never uses gRPC
     flags = build_parser().parse_args()  # importing kserve reads its own flags from sys.argv
 

@@ -16,13 +16,13 @@ from kserve.protocol.grpc.servicer import InferenceServicer
 
 from kserve_llm.api import adapters
 from kserve_llm.api.http.access import ApiKeys
-from kserve_llm.api.http.log import Entry, RequestLog
+from kserve_llm.api.http.log import RequestLog, RequestRecord
 from kserve_llm.api.http.routing import parsed, public_error
 from kserve_llm.api.v2.dialect import Outputs
 from kserve_llm.api.v2.proto import TRITON, config_response, infer_response, read_infer
 from kserve_llm.api.v2.routes import config_of, metadata_of
 from kserve_llm.errors import DeadlineExceeded, InvalidRequest, NotFound, RequestError
-from kserve_llm.host.app import Neighbours
+from kserve_llm.host.app import OtherModels
 from kserve_llm.service.catalog import Catalog
 
 _SERVICE = "inference.GRPCInferenceService"
@@ -41,10 +41,10 @@ _FINAL = {final: {"triton_final_response": pb.InferParameter(bool_param=final)} 
 
 
 def grpc_server(
-    server: kserve.ModelServer, catalog: Catalog, neighbours: Neighbours, keys: ApiKeys, log: RequestLog
+    server: kserve.ModelServer, catalog: Catalog, others: OtherModels, keys: ApiKeys, log: RequestLog
 ) -> grpc.aio.Server:
     stock = InferenceServicer(server.dataplane, server.model_repository_extension)
-    ours = _Servicer(catalog, neighbours, keys, log, stock)
+    ours = _Servicer(catalog, others, keys, log, stock)
     handlers = {
         "ServerLive": ours.unary("ServerLive", pb.ServerLiveRequest, ours.live, probe=True),
         "ServerReady": ours.unary("ServerReady", pb.ServerReadyRequest, ours.ready, probe=True),
@@ -80,59 +80,62 @@ def _decoded(message: Any, raw: bytes) -> Any:
 
 @dataclass
 class _Servicer:
+    """The gRPC methods. A request for one of the server's other models goes to KServe's own, `stock`."""
+
     catalog: Catalog
-    neighbours: Neighbours
+    others: OtherModels
     keys: ApiKeys
     log: RequestLog
     stock: InferenceServicer
 
-    def _entry(self, method: str, context: Any, probe: bool = False) -> Entry:
+    def _new_record(self, method: str, context: Any, probe: bool = False) -> RequestRecord:
         headers = {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
-        return Entry("grpc", method, headers, probe, f"{_SERVICE}/{method}", "OK")
+        return RequestRecord("grpc", method, headers, probe, f"{_SERVICE}/{method}", "OK")
 
     @contextlib.contextmanager
-    def _logged(self, entry: Entry) -> Iterator[None]:
-        """However the block ends, its work stops and it is logged. An error is left in `entry`, not raised."""
+    def _logged(self, record: RequestRecord) -> Iterator[None]:
+        """However the block ends, its work stops and it is logged. An error is left in `record`, not raised."""
         try:
             yield
         except asyncio.CancelledError:
-            entry.status, entry.abandoned = "CANCELLED", True
+            record.status, record.abandoned = "CANCELLED", True
             raise
         except grpc.aio.AbortError:  # by KServe, which logs why
-            entry.status = "FAILED"
+            record.status = "FAILED"
             raise
         except Exception as error:
-            entry.error = public_error(error)
-            entry.status = _code(entry.error).name
+            record.error = public_error(error)
+            record.status = _code(record.error).name
         finally:
-            if entry.generation:
-                entry.generation.close()
-            self.log.write(entry)
+            if record.generation:
+                record.generation.close()
+            self.log.write(record)
 
     def unary(self, method: str, message: Any, answer: Callable[..., Awaitable[Any]], probe: bool = False) -> Any:
         async def handle(raw: bytes, context: Any) -> Any:
-            entry = self._entry(method, context, probe)
-            await context.send_initial_metadata([("x-request-id", entry.id)])
-            with self._logged(entry):
+            record = self._new_record(method, context, probe)
+            await context.send_initial_metadata([("x-request-id", record.id)])
+            with self._logged(record):
                 request = _decoded(message, raw)
-                entry.probe |= method == "ModelReady" and any(request.name == s.name for s in self.catalog.services)
-                if not entry.probe:
-                    self.keys.check(entry.headers)
-                if (theirs := self._for_neighbour(method, request)) is None:
-                    return (await answer(request, entry)).SerializeToString()
+                record.model = getattr(request, "model_name", None) or getattr(request, "name", None)
+                record.probe |= method == "ModelReady" and any(record.model == s.name for s in self.catalog.services)
+                if not record.probe:
+                    self.keys.check(record.headers)
+                if (theirs := self._for_other_model(method, request)) is None:
+                    return (await answer(request, record)).SerializeToString()
                 return (await self._stock(method, theirs, context)).SerializeToString()
-            assert entry.error is not None
-            await context.abort(_code(entry.error), str(entry.error))
+            assert record.error is not None
+            await context.abort(_code(record.error), str(record.error))
 
         return grpc.unary_unary_rpc_method_handler(handle)
 
-    def _for_neighbour(self, method: str, request: Any) -> Any:
+    def _for_other_model(self, method: str, request: Any) -> Any:
         """The request as KServe takes it, if it names one of the server's other models."""
         if not isinstance(request, TRITON["LoadRequest"]):
             name = getattr(request, "model_name", None) or getattr(request, "name", "")
-            return request if name in self.neighbours and hasattr(self.stock, method) else None
+            return request if name in self.others and hasattr(self.stock, method) else None
         name = request.triton_name or request.kserve_name
-        theirs = name in self.neighbours or (method == "RepositoryModelLoad" and self.neighbours.may_load(name))
+        theirs = name in self.others or (method == "RepositoryModelLoad" and self.others.may_load(name))
         return getattr(pb, f"{method}Request")(model_name=name) if theirs else None
 
     async def _stock(self, method: str, request: Any, context: Any) -> Any:
@@ -145,57 +148,57 @@ class _Servicer:
         except Exception as error:
             await ExceptionToStatusInterceptor().handle_exception(error, request, context, method)
 
-    async def live(self, request: Any, entry: Entry) -> Any:
+    async def live(self, request: Any, record: RequestRecord) -> Any:
         return pb.ServerLiveResponse(live=all(service.live for service in self.catalog.services))
 
-    async def ready(self, request: Any, entry: Entry) -> Any:
+    async def ready(self, request: Any, record: RequestRecord) -> Any:
         if all(service.ready for service in self.catalog.services):
             return await self.stock.ServerReady(request, None)
         return pb.ServerReadyResponse(ready=False)
 
-    async def model_ready(self, request: Any, entry: Entry) -> Any:
+    async def model_ready(self, request: Any, record: RequestRecord) -> Any:
         try:
             target = await self.catalog.find(request.name, request.version or None)
         except NotFound:  # Triton's clients expect false, as its REST client gives for a 404
             return pb.ModelReadyResponse(ready=False)
         return pb.ModelReadyResponse(ready=target.service.ready)
 
-    async def metadata(self, request: Any, entry: Entry) -> Any:
+    async def metadata(self, request: Any, record: RequestRecord) -> Any:
         return pb.ModelMetadataResponse(**metadata_of(await self.catalog.find(request.name, request.version or None)))
 
-    async def config(self, request: Any, entry: Entry) -> Any:
+    async def config(self, request: Any, record: RequestRecord) -> Any:
         return config_response(config_of(await self.catalog.find(request.name, request.version or None)))
 
-    async def index(self, request: Any, entry: Entry) -> Any:
+    async def index(self, request: Any, record: RequestRecord) -> Any:
         entries = await adapters.repository_index(self.catalog, request.ready)
         return TRITON["IndexResponse"](models=[each.model_dump() for each in entries])
 
-    async def load(self, request: Any, entry: Entry) -> Any:
+    async def load(self, request: Any, record: RequestRecord) -> Any:
         if request.parameters:
             raise InvalidRequest("is not supported: an adapter is loaded by its name alone", field="parameters")
         await adapters.load_adapter(self.catalog, name := request.triton_name or request.kserve_name)
         return _done("RepositoryModelLoad", name)
 
-    async def unload(self, request: Any, entry: Entry) -> Any:
+    async def unload(self, request: Any, record: RequestRecord) -> Any:
         await adapters.unload_adapter(self.catalog, name := request.triton_name or request.kserve_name)
         return _done("RepositoryModelUnload", name)
 
-    async def _start(self, request: Any, entry: Entry) -> tuple[dict[str, Any], Outputs, bool]:
+    async def _start(self, request: Any, record: RequestRecord) -> tuple[dict[str, Any], Outputs, bool]:
         """The fields of each response, the outputs, and whether the client wants each token."""
         target = await self.catalog.find(request.model_name, request.model_version or None)
-        size = request.ByteSize()
-        translation = await parsed(size, lambda: read_infer(request, self.catalog.config))
-        entry.generation = await target.service.generate(await parsed(size, lambda: translation.request(target)))
-        head = {"model_name": target.name, "model_version": target.version, "id": request.id}
-        return head, translation.outputs(entry.generation), translation.body.stream
+        record.model, size = target.service.name, request.ByteSize()
+        asked = await parsed(size, lambda: read_infer(request, self.catalog.config))
+        outputs = await asked.start(target, size)
+        record.generation = outputs.generation
+        return {**outputs.model, "id": request.id}, outputs, asked.body.stream
 
-    async def infer(self, request: Any, entry: Entry) -> Any:
-        head, outputs, _ = await self._start(request, entry)
-        return infer_response(head, await outputs.collect(self.catalog.config))
+    async def infer(self, request: Any, record: RequestRecord) -> Any:
+        head, outputs, _ = await self._start(request, record)
+        return infer_response(head, await outputs.collect())
 
     async def stream(self, messages: AsyncIterator[bytes], context: Any) -> None:
         """The stream's requests run side by side. As in Triton, one's error is a response, and the stream goes on."""
-        opening = self._entry("ModelStreamInfer", context)
+        opening = self._new_record("ModelStreamInfer", context)
         await context.send_initial_metadata([("x-request-id", opening.id)])
         writer = _Writer(context, self.catalog.config.client_timeout)
         try:
@@ -215,23 +218,22 @@ class _Servicer:
             await context.abort(_code(opening.error), str(opening.error))
 
     async def _streamed(self, raw: bytes, context: Any, writer: "_Writer", admitted: asyncio.Event) -> None:
-        entry, request = self._entry("ModelStreamInfer", context), pb.ModelInferRequest()
-        with self._logged(entry), contextlib.ExitStack() as leaving:
+        record, request = self._new_record("ModelStreamInfer", context), pb.ModelInferRequest()
+        with self._logged(record), contextlib.ExitStack() as leaving:
             leaving.callback(admitted.set)  # a refused request lets the next one in too
             request = _decoded(pb.ModelInferRequest, raw)
-            head, outputs, each_token = await self._start(request, entry)
+            record.model = request.model_name
+            head, outputs, each_token = await self._start(request, record)
             admitted.set()
             if not each_token:
-                return await writer.write(
-                    infer_response(head | {"parameters": _FINAL[True]}, await outputs.collect(self.catalog.config))
-                )
+                return await writer.write(infer_response(head | {"parameters": _FINAL[True]}, await outputs.collect()))
             async for chunks in outputs.generation:
                 # A response has an element for every choice, so those of several choices go together.
                 for group in [[chunk] for chunk in chunks] if len(outputs.reasons) == 1 else [chunks]:
                     values = outputs.take(group)
                     await writer.write(infer_response(head | {"parameters": _FINAL[outputs.finished]}, values))
-        if entry.error:
-            await writer.write(pb.ModelInferResponse(id=request.id[:256], parameters=_FINAL[True]), str(entry.error))
+        if record.error:
+            await writer.write(pb.ModelInferResponse(id=request.id[:256], parameters=_FINAL[True]), str(record.error))
 
 
 def _done(method: str, name: str) -> Any:
@@ -240,7 +242,7 @@ def _done(method: str, name: str) -> Any:
 
 
 class _Writer:
-    """gRPC takes one write at a time. Once a write has stalled, all fail."""
+    """Writes a stream's responses one at a time, as gRPC requires. Once a write has stalled, all fail."""
 
     def __init__(self, context: Any, seconds: float) -> None:
         self._context, self._seconds, self._lock, self._stalled = context, seconds, asyncio.Lock(), False

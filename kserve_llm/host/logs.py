@@ -16,12 +16,16 @@ def _word(value: Any) -> str:
 
 
 class _Text(logging.Formatter):
+    """A line of text, with the fields as key=value pairs."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         pairs = (f"{key}={_word(value)}" for key, value in getattr(record, "fields", {}).items())
         return " ".join([self.formatTime(record, "%Y-%m-%d %H:%M:%S"), record.levelname, record.message, *pairs])
 
 
 class _Json(logging.Formatter):
+    """A line of JSON, with the fields as keys."""
+
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         line = {"time": time, "level": record.levelname, "logger": record.name, "message": record.getMessage()}

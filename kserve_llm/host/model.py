@@ -1,7 +1,6 @@
 """A language model as one of a KServe server's models."""
 
 import asyncio
-import inspect
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,11 +9,11 @@ from typing import Any
 import kserve
 
 from kserve_llm.api.v2 import tensors
-from kserve_llm.api.v2.dialect import Translation
+from kserve_llm.api.v2.dialect import V2Request
 from kserve_llm.api.v2.proto import plain_parameters
 from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest
-from kserve_llm.host.server import mount
+from kserve_llm.host.server import mount, require_guards
 from kserve_llm.sampling.processors import entry_for
 from kserve_llm.service.catalog import Target
 from kserve_llm.service.generate import Service
@@ -26,7 +25,7 @@ _LOADING = asyncio.Lock()
 
 
 class LLMModel(kserve.Model):  # type: ignore[misc]
-    """Give it to `ModelServer.start`, alone or beside other models. It loads once the ports are open.
+    """A language model for `ModelServer.start`, alone or beside other models. It loads once the ports are open.
 
     The keywords are the command line's flags: `LLMModel("chat", "Qwen/Qwen3-0.6B", max_model_len=8192)`.
     """
@@ -46,15 +45,8 @@ class LLMModel(kserve.Model):  # type: ignore[misc]
     async def healthy(self) -> bool:
         return self._service.ready
 
-    def start(self) -> None:
-        """KServe has no plugin interface and does not say which server calls, so it is found on the stack."""
-        frame = inspect.currentframe()
-        while frame and not isinstance(frame.f_locals.get("self"), kserve.ModelServer):
-            frame = frame.f_back
-        if frame:
-            mount(frame.f_locals["self"])
-
     async def start_engine(self) -> None:
+        require_guards(self._service)
         async with _LOADING:
             logger.info("Starting the engine of %s", self.name)
             await self._service.start()
@@ -69,11 +61,22 @@ class LLMModel(kserve.Model):  # type: ignore[misc]
         inputs = [(each.name, each.as_numpy().ravel().tolist()) for each in payload.inputs]
         wanted = [each.name for each in payload.request_outputs or ()]
         parameters = plain_parameters(payload.parameters or {})  # from gRPC, KServe leaves them as messages
-        translation = Translation.of_tensors(inputs, parameters, wanted, self._service.config)
-        generation = await self._service.generate(translation.request(Target(self._service)))
+        request = V2Request.from_tensors(inputs, parameters, wanted, self._service.config)
+        started = await request.start(Target(self._service))
         try:
-            values = await translation.outputs(generation).collect(self._service.config)
+            values = await started.collect()
         finally:
-            generation.close()
+            started.generation.close()
         outputs = [kserve.InferOutput(name, [len(data)], tensors.OUTPUTS[name], data) for name, data in values.items()]
-        return kserve.InferResponse(payload.id or "", self.name, outputs, self._service.config.model_version)
+        return kserve.InferResponse(payload.id or "", infer_outputs=outputs, **started.model)
+
+
+def _register_and_mount(server: kserve.ModelServer, model: Any, name: str | None = None) -> None:
+    _register_model(server, model, name)
+    if isinstance(model, LLMModel):
+        mount(server)
+
+
+# KServe has no plugin interface, and never tells a model which server has it. `register_model` is the one public
+# method that sees both, and `ModelServer.start` calls it for each model.
+_register_model, kserve.ModelServer.register_model = kserve.ModelServer.register_model, _register_and_mount

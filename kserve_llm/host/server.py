@@ -12,6 +12,7 @@ from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from typing import Any, NoReturn
+from weakref import WeakSet
 
 import kserve
 from kserve.model_server import app, args
@@ -20,28 +21,36 @@ from kserve_llm.api.http.access import ApiKeys
 from kserve_llm.api.http.connection import guard_connections
 from kserve_llm.api.http.log import RequestLog
 from kserve_llm.errors import StartupError
-from kserve_llm.host.app import Neighbours, install
+from kserve_llm.host.app import OtherModels, install
 from kserve_llm.host.grpc import grpc_server
 from kserve_llm.host.logs import configure_logging
-from kserve_llm.service.catalog import Catalog
+from kserve_llm.service.catalog import Catalog, guards_of
 from kserve_llm.service.generate import Service
 from kserve_llm.system.hardware import format_size
 from kserve_llm.types import BLOCK_SIZE
 
 logger = logging.getLogger(__name__)
+_MOUNTED = WeakSet[Service]()  # the models that have our keys and limits in front of them
 _LAST_WRITES = 2.0  # seconds for the last events to reach their clients
 
 
 def mount(server: kserve.ModelServer, *, host: str | None = None) -> None:
     """Give `server` the routes, probes, limits and draining of its `LLMModel`s. Call it before `server.start`.
 
-    An `LLMModel` does this itself when it is started, so the call is needed only to choose `host`.
+    An `LLMModel` does this itself when it is registered, so the call is needed only to choose `host`.
     """
     if server.workers != 1:
         reason = "each worker would load the model again, and one engine already batches all requests"
         fail(StartupError(f"--workers must be 1: {reason}; add replicas to scale"))
     if host is not None or "_serve" not in vars(server):
-        server._serve = _Run(server, host)
+        server._serve = _ServerRunner(server, host)
+
+
+def require_guards(service: Service) -> None:
+    """A model that no mounted server has would be reached through KServe's bare routes, with no keys or limits."""
+    if service not in _MOUNTED and (ApiKeys(Catalog([service])).required or guards_of(service.config)):
+        advice = "give it to `ModelServer.start`, or call `kserve_llm.mount` on the server that has it"
+        raise StartupError(f"{service.name} has API keys or limits, but no server that enforces them: {advice}")
 
 
 def fail(error: StartupError) -> NoReturn:
@@ -49,7 +58,7 @@ def fail(error: StartupError) -> NoReturn:
     raise SystemExit(1)
 
 
-class _Run:
+class _ServerRunner:
     """Stands in for `ModelServer._serve`, whose hosts are fixed and which closes the port as soon as it is stopped."""
 
     def __init__(self, server: kserve.ModelServer, host: str | None) -> None:
@@ -76,10 +85,11 @@ class _Run:
     async def _serve(self) -> None:
         server, rest, loop = self.server, self.server._rest_server, asyncio.get_running_loop()
         models = server.registered_models.get_models().values()
-        services = list(dict.fromkeys(filter(None, map(Neighbours.service_of, models))))
+        services = list(dict.fromkeys(filter(None, map(OtherModels.service_of, models))))
         if not services:
             raise StartupError("`mount` needs an LLMModel among the models given to `start`")
         catalog = Catalog(services)
+        _MOUNTED.update(services)
         if args.configure_logging:
             configure_logging(catalog.config.log_json)
         loop.set_exception_handler(server._custom_exception_handler)
@@ -87,12 +97,12 @@ class _Run:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
             loop.add_signal_handler(number, self._on_signal, number)
 
-        keys, neighbours = ApiKeys(catalog), Neighbours(server.registered_models, catalog)
+        keys, others = ApiKeys(catalog), OtherModels(server.registered_models, catalog)
         log = RequestLog(catalog, server.enable_latency_logging)
         if server.access_log_format and not find_spec("asgi_logger"):
             raise StartupError("--access_log_format needs: pip install 'kserve[logging]'")
         rest.create_application()
-        install(app, catalog, neighbours, keys, log)
+        install(app, catalog, others, keys, log)
         guard_connections(rest.config, catalog.config.client_timeout)
         try:
             rest.config.load()
@@ -105,7 +115,7 @@ class _Run:
             host = self.host or ("::" if socket.has_dualstack_ipv6() else "0.0.0.0")
             with _listen(host, server.grpc_port, "--grpc_port") as probe:  # gRPC's own error names no cause
                 address = _address(*probe.getsockname()[:2])
-            grpc = grpc_server(server, catalog, neighbours, keys, log)
+            grpc = grpc_server(server, catalog, others, keys, log)
             grpc.add_insecure_port(address)
             await grpc.start()
         logger.info("Listening on %s%s", url, f", and for gRPC on {address}" if grpc else "")
@@ -124,7 +134,7 @@ class _Run:
             left = rest.config.timeout_graceful_shutdown = max(_LAST_WRITES, deadline - time.monotonic())
             rest._server.should_exit = True
             # Triton's clients keep an idle stream open, which would use up whatever time it is given.
-            left = left if neighbours.names() else _LAST_WRITES
+            left = left if others.names() else _LAST_WRITES
             await asyncio.gather(http, grpc.stop(left) if grpc else asyncio.sleep(0))
             server.stop(signal.SIGTERM)  # runs the models' stop hooks
             await asyncio.sleep(0.01)

@@ -1,6 +1,7 @@
 """From the name that a client gives to a model, or to one of its adapters."""
 
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from kserve_llm.config import Config
 from kserve_llm.errors import NotFound, excerpt
@@ -9,34 +10,39 @@ from kserve_llm.service.request import AdapterRef
 
 _PLACEHOLDERS = (None, "", "tgi", "dummy")  # what clients send when they were given only a URL
 _NAMES_LISTED = 20
+_GUARDS = ("max_body_size", "max_json_depth", "max_json_values", "client_timeout", "playground")
+
+
+def guards_of(config: Config) -> dict[str, Any]:
+    """The settings that the operator has changed, of those that apply before a request's model is known."""
+    return {name: getattr(config, name) for name in _GUARDS if getattr(config, name) != getattr(Config(), name)}
 
 
 class Target(NamedTuple):
     service: Service
-    adapters: tuple[AdapterRef, ...] = ()  # none, or one with its version filled in where it has versions
+    adapters: tuple[AdapterRef, ...] = ()  # each with its version, where it has versions; several are merged
 
     @property
     def name(self) -> str:
-        return self.adapters[0].name if self.adapters else self.service.name
+        return "+".join(adapter.name for adapter in self.adapters) or self.service.name
 
     @property
     def version(self) -> str:
-        return (self.adapters[0].version or "1") if self.adapters else self.service.config.model_version
+        return "+".join(adapter.version or "1" for adapter in self.adapters) or self.service.config.model_version
 
 
 class Catalog:
-    """The server's language models. The first is the default, and sets the limits on bodies and access."""
+    """The server's language models. The first is the default. Of the server-wide limits, the strictest holds."""
 
     def __init__(self, services: list[Service]) -> None:
         self.services = services
+        asked = [guards_of(service.config) for service in services]
+        strictest = {name: min(each[name] for each in asked if name in each) for name in set().union(*asked)}
+        self.config = replace(services[0].config, **strictest)
 
     @property
     def default(self) -> Service:
         return self.services[0]
-
-    @property
-    def config(self) -> Config:
-        return self.default.config
 
     def base(self, name: str | None) -> Service | None:
         for service in self.services:

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from kserve_llm.api.fields.constraints import ConstraintFields, constraint_from_format
+from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.types import ProcessorSpec
 
@@ -13,7 +14,7 @@ SCHEMA = {"type": "object", "properties": {"z": {}, "a": {}}}
     ("body", "kind", "value"),
     [
         ({"grammar": {"type": "json", "value": SCHEMA}}, "json", SCHEMA),
-        ({"grammar": {"type": "json_object", "value": "{}"}}, "json", "{}"),
+        ({"grammar": {"type": "json_object", "value": "{}"}}, "json", {}),
         ({"grammar": {"type": "json_schema", "value": {"name": "a", "schema": SCHEMA}}}, "json", SCHEMA),
         ({"grammar": {"type": "regex", "value": ""}}, "regex", ""),
         ({"grammar": {"type": "lark", "value": "start: /a/"}}, "lark", "start: /a/"),
@@ -40,7 +41,7 @@ SCHEMA = {"type": "object", "properties": {"z": {}, "a": {}}}
     ],
 )
 def test_each_spelling(body, kind, value):
-    constraint = ConstraintFields.model_validate(body).constraint()
+    constraint = ConstraintFields.model_validate(body).constraint(Config())
     assert (constraint.kind, json.dumps(constraint.value)) == (kind, json.dumps(value))
     assert constraint.field.startswith(next(iter(body)))
 
@@ -57,7 +58,8 @@ def test_the_format_of_responses():
         ({"structured_outputs": {"regex": "a", "json": SCHEMA}}, "cannot be combined"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "does not support 'structural_tag'"),
         ({"structured_outputs": {"json": SCHEMA, "disable_additional_properties": True}}, "disable_additional"),
-        ({"structured_outputs": "{"}, "must be an object"),
+        ({"structured_outputs": "{"}, "is not valid JSON"),
+        ({"structured_outputs": "[]"}, "must be an object"),
         ({"guided_whitespace_pattern": " "}, "`guided_whitespace_pattern` is not supported"),
         ({"response_format": {"type": "xml"}}, "`response_format.type` must be one of"),
         ({"response_format": {"type": ["regex"]}}, "`response_format.type` must be one of"),
@@ -75,7 +77,7 @@ def test_the_format_of_responses():
 def test_refusals(body, message):
     fields = ConstraintFields.model_validate(body)
     with pytest.raises(InvalidRequest) as caught:
-        fields.constraint() or fields.processors()
+        fields.constraint(Config()) or fields.processors()
     assert message in str(caught.value)
 
 

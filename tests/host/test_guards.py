@@ -201,7 +201,7 @@ def test_a_client_that_stalls_while_sending_is_dropped(server):
         in_head.sendall(request[:30])
         in_body.sendall(request[:-3])
         assert silent.recv(100) == in_head.recv(100) == b""
-        assert in_body.recv(100).startswith(b"HTTP/1.1 504")
+        assert in_body.recv(100).startswith(b"HTTP/1.1 408")
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""Request fields that several dialects spell alike."""
+"""Request fields that several dialects share, and the base classes of every schema."""

@@ -29,6 +29,8 @@ class MergedAdapters(RequestSchema):
 
 
 class AdapterFields(RequestSchema):
+    """Which adapter answers, and whose cached prefixes the request may share."""
+
     adapter_id: str | None = None
     """The LoRA adapter, as `<name>` or `<name>/<version>`. Empty, or the model's own name, means none."""
     adapter_source: Literal["local", "pbase", "hub"] | None = None

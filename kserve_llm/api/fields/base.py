@@ -25,13 +25,18 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
-def _false(value: Any) -> Any:
-    if value is not False:
-        raise ValueError("is not supported, so it must be false")
-    return value
+def only_false(advice: str) -> BeforeValidator:
+    """For an option that we lack, and that clients send switched off."""
+
+    def check(value: Any) -> Any:
+        if value is not False:
+            raise ValueError(f"is not supported: {advice}")
+        return value
+
+    return BeforeValidator(check)
 
 
-Off = Annotated[Literal[False], BeforeValidator(_false), Field(description="Not supported: it must be false.")]
+Off = Annotated[Literal[False], only_false("it must be false"), Field(description="Only false is accepted.")]
 Ignored = Annotated[Any, Field(description="Accepted, with no effect.")]
 Int = Annotated[int, BeforeValidator(_not_boolean)]
 Float = Annotated[float, BeforeValidator(_not_boolean)]

@@ -1,10 +1,14 @@
-"""Every dialect's spelling of a constraint or a logits processor, turned into one."""
+"""Every dialect's form of a constraint or a logits processor, turned into one."""
 
 import json
+from dataclasses import replace
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
+from kserve_llm.api.fields.base import RequestSchema
+from kserve_llm.api.http.body import parse_json
+from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest, excerpt
 from kserve_llm.service.request import Constraint
 from kserve_llm.types import ProcessorSpec
@@ -20,42 +24,39 @@ _JSON_TYPES = ("json", "json_object", "json_schema")
 _ANNOTATIONS = ("type", "name", "description", "strict")
 
 
-class ConstraintFields(BaseModel):
+class ConstraintFields(RequestSchema):
     """A request's constraint, of which it may have one, and its logits processors."""
 
-    grammar: dict[str, Any] | None = Field(
-        None, description="TGI's spelling: {type, value}, where the type is json, json_schema, regex, choice or lark."
-    )
-    schema_: JsonSchema | None = Field(None, alias="schema", description="A JSON Schema, as an object or a string.")
-    response_format: dict[str, Any] | None = Field(
-        None, description="OpenAI's and LoRAX's spelling: its type is text, json_object, json_schema or regex."
-    )
-    structured_outputs: dict[str, Any] | str | None = Field(
-        None, description="vLLM's spelling: one of json, json_object, regex, choice and grammar."
-    )
+    grammar: dict[str, Any] | None = None
+    """TGI's form: {type, value}, where the type is json, json_schema, regex, choice or lark."""
+    schema_: JsonSchema | None = Field(None, alias="schema")
+    """A JSON Schema, as an object or a string."""
+    response_format: dict[str, Any] | None = None
+    """OpenAI's and LoRAX's form: its type is text, json_object, json_schema or regex."""
+    structured_outputs: dict[str, Any] | str | None = None
+    """vLLM's form: one of json, json_object, regex, choice and grammar."""
     guided_json: JsonSchema | None = Field(None, description="A JSON Schema, as an object or a string.")
     guided_regex: str | None = Field(None, description="A regular expression that the whole reply matches.")
     guided_choice: list[str] | None = Field(None, description="Strings, of which the reply is one.")
     guided_grammar: str | None = Field(None, description="A Lark grammar.")
     guided_whitespace_pattern: str | None = Field(None, description="Not supported: whitespace is always bounded.")
-    logits_processors: list[str | dict[str, Any]] | None = Field(
-        None, description="Processors that the operator registered, each as a name or as {name, arguments}."
-    )
+    logits_processors: list[str | dict[str, Any]] | None = None
+    """Processors that the operator registered, each as a name or as {name, arguments}."""
 
-    def constraint(self) -> Constraint | None:
+    def constraint(self, config: Config) -> Constraint | None:
         if self.guided_whitespace_pattern is not None:
             raise InvalidRequest("is not supported", field="guided_whitespace_pattern")
         given = [
             constraint_from_format(self.grammar, "grammar"),
             constraint_from_format(self.response_format, "response_format"),
             _given("json", self.schema_, "schema"),
-            *_structured_outputs(self.structured_outputs),
+            *_structured_outputs(self.structured_outputs, config),
             *(_given(kind, getattr(self, f"guided_{key}"), f"guided_{key}") for key, kind in _VLLM_KINDS.items()),
         ]
         found = [constraint for constraint in given if constraint]
         if len(found) > 1:
             raise InvalidRequest(f"cannot be combined with `{found[0].field}`", field=found[1].field)
-        return found[0] if found else None
+        return with_parsed_schema(found[0], config) if found else None
 
     def processors(self) -> list[ProcessorSpec]:
         entries = self.logits_processors or []
@@ -65,6 +66,13 @@ class ConstraintFields(BaseModel):
             message = f"must be at most {_MAX_PROCESSOR_CHARACTERS} characters as JSON, got {size}"
             raise InvalidRequest(message, field="logits_processors")
         return [_processor(entry, f"logits_processors[{index}]") for index, entry in enumerate(entries)]
+
+
+def with_parsed_schema(constraint: Constraint, config: Config) -> Constraint:
+    """A schema may come as a string of JSON, which is held to the same limits as the body."""
+    if constraint.kind == "json" and isinstance(constraint.value, str):
+        return replace(constraint, value=parse_json(constraint.value, config, constraint.field))
+    return constraint
 
 
 def constraint_from_format(value: Any, field: str) -> Constraint | None:
@@ -106,15 +114,12 @@ def _json_format(options: dict[str, Any], field: str) -> Constraint:
     return Constraint("json", value, field)
 
 
-def _structured_outputs(value: dict[str, Any] | str | None) -> list[Constraint | None]:
+def _structured_outputs(value: Any, config: Config) -> list[Constraint | None]:
     field = "structured_outputs"
     if value is None:
         return []
     if isinstance(value, str):  # Triton's parameters hold only scalars
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            raise InvalidRequest(f"must be an object, or one as JSON, got {excerpt(value)}", field=field) from None
+        value = parse_json(value, config, field)
     # vLLM's own client types send every option, with false for those that are off.
     options = {key: item for key, item in _options(value, field).items() if item is not False or key in _VLLM_KINDS}
     _refuse_others(options, (*_VLLM_KINDS, "json_object", "disable_fallback"), field)

@@ -13,7 +13,7 @@ _VARIABLE = "KSERVE_LLM_API_KEYS"
 
 
 class ApiKeys:
-    """With no keys set, every request passes. A source that is set but empty is an error, never an open server."""
+    """The valid keys. With none, every request passes. A source that is set but empty stops the start."""
 
     def __init__(self, catalog: Catalog) -> None:
         sources = {_VARIABLE: os.environ[_VARIABLE].replace(",", " ").split()} if _VARIABLE in os.environ else {}

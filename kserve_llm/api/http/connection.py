@@ -13,7 +13,9 @@ _REFUSAL = b'{"error":"the request line and headers must be at most %d bytes","e
 
 
 def guard_connections(config: uvicorn.Config, seconds: float) -> None:
-    class Guarded(HttpToolsProtocol):
+    class LimitedProtocol(HttpToolsProtocol):
+        """uvicorn's HTTP/1.1, with those limits."""
+
         head_bytes: int | None = 0  # None while a body or a reply is under way
         framing_bytes = 0  # since a body's last data. A chunked body's trailers are kept, as headers are
         timer: asyncio.TimerHandle | None = None
@@ -72,7 +74,7 @@ def guard_connections(config: uvicorn.Config, seconds: float) -> None:
                 self.timer.cancel()
                 self.timer = None
 
-    config.http, config.ws = Guarded, "none"
+    config.http, config.ws = LimitedProtocol, "none"
     # The request log replaces the access log, and tells of a stream that was cut on purpose.
     access = logging.getLogger("uvicorn.access")
     access.handlers, access.propagate = [], False

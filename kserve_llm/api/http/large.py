@@ -10,7 +10,7 @@ from kserve_llm.service.request import Chunk
 from kserve_llm.system.threads import Pool
 
 T = TypeVar("T")
-_WRITERS = Pool("write", inline=512, huge=64 * 1024)  # sizes in tokens
+WRITERS = Pool("write", inline=512, huge=64 * 1024)  # sizes in tokens
 
 
 def size_of(chunks: Iterable[Chunk]) -> int:
@@ -23,11 +23,7 @@ def size_of(chunks: Iterable[Chunk]) -> int:
     return size
 
 
-async def written(size: int, write: Callable[[], T]) -> T:
-    return await _WRITERS.run(write, size=size)
-
-
-async def whole(generation: Generation, config: Config, write: Callable[[list[list[Chunk]]], T]) -> T:
+async def collect(generation: Generation, config: Config, write: Callable[[list[list[Chunk]]], T]) -> T:
     """What `write` makes of each choice's chunks, once all have come."""
     choices: list[list[Chunk]] = [[] for _ in generation.choices]
     size = 0
@@ -37,7 +33,7 @@ async def whole(generation: Generation, config: Config, write: Callable[[list[li
             raise InvalidRequest(f"a reply that is not streamed {problem}; ask for fewer choices or logprobs")
         for chunk in chunks:
             choices[chunk.index].append(chunk)
-    return await written(size, lambda: write(choices))
+    return await WRITERS.run(write, choices, size=size)
 
 
 def check_echo(characters: int, copies: int, config: Config, field: str) -> None:

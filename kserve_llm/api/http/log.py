@@ -22,8 +22,8 @@ _COUNTED = ("stop", "stop_token_ids", "logit_bias")  # may be long, or hold the 
 
 
 @dataclass
-class Entry:
-    """What is known of one request."""
+class RequestRecord:
+    """What the log, the metrics and the trace are told of one request."""
 
     method: str
     path: str
@@ -31,9 +31,10 @@ class Entry:
     probe: bool = False
     route: str | None = None  # the path's template
     status: int | str = 499  # until a reply starts: the client left
+    model: str | None = None  # as the client named it, and once it is found, the base model
     generation: Generation | None = None
     error: RequestError | None = None
-    abandoned: bool = False
+    abandoned: bool = False  # the client left, or stopped reading
     started: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
@@ -41,23 +42,26 @@ class Entry:
 
 
 class RequestLog:
+    """Writes each finished request to the log, the error counter and the trace."""
+
     def __init__(self, catalog: Catalog, enabled: bool) -> None:
         self._catalog, self._enabled, self._tracing = catalog, enabled, Tracing.from_environment()
 
-    def write(self, entry: Entry) -> None:
-        generation, error, seconds = entry.generation, entry.error, time.monotonic() - entry.started
-        service = self._catalog.base(generation.model if generation else None) or self._catalog.default
-        if error and not entry.probe:
+    def write(self, record: RequestRecord) -> None:
+        generation, error, seconds = record.generation, record.error, time.monotonic() - record.started
+        name = record.model or ""  # maybe <base>:<adapter>
+        service = self._catalog.base(name) or self._catalog.base(name.partition(":")[0]) or self._catalog.default
+        if error and not record.probe:
             service.metrics.failed(error)
-        level = logging.INFO if self._enabled and not entry.probe else logging.DEBUG
-        traced = self._tracing if not entry.probe else None
+        level = logging.INFO if self._enabled and not record.probe else logging.DEBUG
+        traced = self._tracing if not record.probe else None
         if not traced and not logger.isEnabledFor(level):
             return
-        fields: dict[str, Any] = {"request_id": entry.id, "method": entry.method}
-        fields |= {"route": entry.path[:_MAX_TEXT_LENGTH], "status": entry.status, "total_ms": _ms(seconds)}
+        fields: dict[str, Any] = {"request_id": record.id, "method": record.method}
+        fields |= {"route": record.path[:_MAX_TEXT_LENGTH], "status": record.status, "total_ms": _ms(seconds)}
         if generation:
             fields |= _generation_fields(generation)
-        if entry.abandoned:
+        if record.abandoned:
             fields["client_left"] = True
         if error:
             fields["error_type"] = error.error_type
@@ -66,8 +70,8 @@ class RequestLog:
             elif error.field:
                 fields["error_field"] = error.field[:_MAX_TEXT_LENGTH]
         if traced:
-            name = f"{entry.method} {entry.route}" if entry.route else entry.method
-            fields["trace_id"] = traced.record(name, entry.headers, seconds, fields, generation, error)
+            span = f"{record.method} {record.route}" if record.route else record.method
+            fields["trace_id"] = traced.record(span, record.headers, seconds, fields, generation, error)
         if generation and service.config.log_text:
             prompts = [choice.prompt for choice in generation.choices[:: generation.request.n]]
             fields["prompts"] = [prompt.ids if prompt.text is None else prompt.text for prompt in prompts]

@@ -12,19 +12,20 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from kserve_llm.api.fields.base import Model, validated
+from kserve_llm.api.fields.base import Model, ResponseSchema, validated
 from kserve_llm.api.http.body import parse_json
+from kserve_llm.api.http.log import RequestRecord
 from kserve_llm.api.http.sse import EventStream, event
-from kserve_llm.errors import DeadlineExceeded, InvalidRequest, RequestError, TooLarge
-from kserve_llm.service.catalog import Catalog
+from kserve_llm.errors import InvalidRequest, RequestError, RequestTimeout, TooLarge
+from kserve_llm.service.catalog import Catalog, Target
 from kserve_llm.service.generate import Service
 from kserve_llm.service.generation import Generation
 from kserve_llm.service.request import Request
 from kserve_llm.system.threads import Pool
 
 logger = logging.getLogger(__name__)
-CALL = "kserve_llm.call"  # where the ASGI scope holds the `Call`, for the request log
 T = TypeVar("T")
+Handler = Callable[["Call"], Awaitable[Any]]  # gives an `EventStream`, a `Response`, or what `json_response` takes
 _PARSERS = Pool("parse", inline=64 * 1024, huge=2**20)  # sizes in bytes
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
@@ -33,29 +34,45 @@ async def parsed(size: int, read: Callable[[], T]) -> T:
     return await _PARSERS.run(read, size=size)
 
 
+class ErrorResponse(ResponseSchema):
+    """Why a request was refused or failed, as V2 and TGI say it."""
+
+    error: str
+    """What went wrong, with the field and the limit."""
+    error_type: str
+    """Its kind, from which clients choose their exception: validation, not_found, overloaded, generation and so on."""
+
+
+def _plain_error(error: RequestError) -> tuple[int, Any]:
+    return error.status, {"error": str(error), "error_type": error.error_type}
+
+
 @dataclass(frozen=True)
 class Dialect:
+    """An API that the server speaks: how it writes errors, and a maker of its routes."""
+
     name: str
-    error_schema: type[BaseModel]
-    render_error: Callable[[RequestError], tuple[int, Any]]  # the status and the body
+    error_schema: type[BaseModel] = ErrorResponse
+    render_error: Callable[[RequestError], tuple[int, Any]] = _plain_error  # the status and the body
+    prefixes: Sequence[str] = ()  # an unknown path under one of these is refused in this dialect
+
+    def get(self, paths: Sequence[str], handler: Handler, response: Any = None) -> "Route":
+        return Route(self, "GET", paths, handler, response=response)
+
+    def post(self, paths: Sequence[str], handler: Handler, request: Any, response: Any = None, **more: Any) -> "Route":
+        return Route(self, "POST", paths, handler, request, response, **more)
 
 
 @dataclass
 class Call:
-    """One HTTP request."""
+    """One HTTP request, as a handler sees it."""
 
     catalog: Catalog
     scope: Scope
+    record: RequestRecord
+    path: Mapping[str, str] = field(default_factory=dict)  # the path's parameters
     raw: bytes = b""
-    generation: Generation | None = None
-    error: RequestError | None = None
-    abandoned: bool = False  # the client left, or stopped reading
-    template: str | None = None  # of the route's path
     other_models: Sequence[str] = ()  # in the same server, and not language models
-
-    @property
-    def path(self) -> Mapping[str, str]:
-        return dict(self.scope["path_params"])
 
     @property
     def headers(self) -> Headers:
@@ -74,40 +91,57 @@ class Call:
                     body += message.get("body", b"")
                     if len(body) > config.max_body_size:
                         raise too_large
-                    more, self.abandoned = message.get("more_body", False), message["type"] == "http.disconnect"
+                    more, self.record.abandoned = message.get("more_body", False), message["type"] == "http.disconnect"
         except TimeoutError:
             problem = f"the body must arrive within {config.client_timeout:g} s (--client_timeout)"
-            raise DeadlineExceeded(problem) from None
+            raise RequestTimeout(problem) from None
         self.raw = bytes(body)
 
     async def parse(self, read: Callable[[], T]) -> T:
         return await parsed(len(self.raw), read)
 
-    async def body(self, schema: type[Model], reshape: Callable[[Any], Any] = lambda value: value) -> Model:
+    async def body(self, schema: type[Model]) -> Model:
         """The body as JSON, whatever its content type says."""
-        return await self.parse(lambda: validated(schema, reshape(parse_json(self.raw, self.catalog.config))))
+
+        def read() -> Model:
+            value = parse_json(self.raw, self.catalog.config)
+            if isinstance(value, dict) and isinstance(value.get("model"), str):
+                self.record.model = self.record.model or value["model"]  # a refusal counts against it
+            return validated(schema, value)
+
+        return await self.parse(read)
+
+    async def find(self, name: str | None, version: str | None = None) -> Target:
+        """The model or adapter that the request is for."""
+        target = await self.catalog.find(name, version)
+        self.record.model = target.service.name
+        return target
 
     async def generate(self, service: Service, request: Request) -> Generation:
         """Validate and queue. The work stops when this call ends, however it ends."""
-        self.generation = await service.generate(request)
-        return self.generation
+        self.record.generation = await service.generate(request)
+        return self.record.generation
+
+    def refuse(self, dialect: Dialect, error: Exception) -> Response:
+        """The response for an error, which the log and the metrics are told of."""
+        self.record.error = public_error(error)
+        status, body = dialect.render_error(self.record.error)
+        return json_response(body, status, _ERROR_HEADERS.get(status))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Route:
-    """A handler returns an `EventStream`, a starlette `Response`, or what `json_response` takes."""
+    """A method on some paths. The first line of the handler's docstring is its summary in openapi/."""
 
+    dialect: Dialect
     method: str
     paths: Sequence[str]  # as starlette writes them: /v2/models/{name:path}/ready
-    handler: Callable[[Call], Awaitable[Any]]
-    dialect: Dialect
-    summary: str
+    handler: Handler
     request: Any = None  # types that pydantic can describe, for openapi/
     response: Any = None
     event: Any = None
     ends_with_done: bool = False  # its stream's last data is not JSON
     error: Any = None  # where it is more than the dialect's
-    other_statuses: Mapping[int, Any] = field(default_factory=dict)  # where they do not carry the dialect's error
 
 
 def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -116,27 +150,22 @@ def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | No
     return Response(content, status, headers, "application/json")
 
 
-def error_response(dialect: Dialect, error: RequestError) -> Response:
-    status, body = dialect.render_error(error)
-    return json_response(body, status, _ERROR_HEADERS.get(status))
-
-
+@dataclass
 class Endpoint:
-    """A route as an ASGI app. Nothing that it raises reaches KServe, which would show it to the client."""
+    """Serves one call of a route. Nothing that it raises reaches KServe, which would show it to the client."""
 
-    def __init__(self, route: Route, catalog: Catalog) -> None:
-        self.route, self.catalog = route, catalog
+    route: Route
+    call: Call
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call: Call = scope.setdefault(CALL, Call(self.catalog, scope))
+    async def __call__(self, receive: Receive, send: Send) -> None:
+        call, record = self.call, self.call.record
         try:
             await call.read(receive)
             if (encoding := call.headers.get("content-encoding", "")).lower() in ("gzip", "deflate", "br", "zstd"):
                 raise InvalidRequest(f"the body must not be compressed, but its Content-Encoding is {encoding}")
         except RequestError as error:
-            call.error = error
-            return await error_response(self.route.dialect, error)(scope, receive, send)
-        if call.abandoned:
+            return await call.refuse(self.route.dialect, error)(call.scope, receive, send)
+        if record.abandoned:
             return
         work = asyncio.create_task(self._answer(call, receive, send))
         leaving = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
@@ -144,9 +173,9 @@ class Endpoint:
             await asyncio.wait((work, leaving), return_when=asyncio.FIRST_COMPLETED)
         finally:
             leaving.cancel()
-            call.abandoned = work.cancel() or work.cancelled()
-            if call.generation is not None:
-                call.generation.close()
+            record.abandoned = work.cancel() or work.cancelled()
+            if record.generation is not None:
+                record.generation.close()
 
     async def _answer(self, call: Call, receive: Receive, send: Send) -> None:
         try:
@@ -154,8 +183,7 @@ class Endpoint:
             if not isinstance(answer, Response | EventStream):
                 answer = json_response(answer)
         except Exception as error:
-            call.error = public_error(error)
-            answer = error_response(self.route.dialect, call.error)
+            answer = call.refuse(self.route.dialect, error)
         if isinstance(answer, EventStream):
             await self._stream(call, answer, send)
         else:
@@ -166,7 +194,7 @@ class Endpoint:
         headers |= {"x-accel-buffering": "no", **stream.headers}
         await send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw})
         last = b""
-        with _StallGuard(self.catalog.config.client_timeout) as guard:
+        with _StallGuard(call.catalog.config.client_timeout) as guard:
             try:
                 async for data in stream.writes:
                     if data:
@@ -174,8 +202,8 @@ class Endpoint:
                         await send({"type": "http.response.body", "body": data, "more_body": True})
                         guard.writing = guard.suspect = False
             except Exception as error:
-                call.error = public_error(error)
-                last = event(self.route.dialect.render_error(call.error)[1], "error")
+                call.record.error = public_error(error)
+                last = event(self.route.dialect.render_error(call.record.error)[1], "error")
             guard.writing = True
             await send({"type": "http.response.body", "body": last, "more_body": bool(last) and stream.cut_on_error})
 

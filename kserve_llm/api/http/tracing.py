@@ -26,6 +26,8 @@ _GRPC_ATTRIBUTES = _ATTRIBUTES | {"method": "rpc.system", "route": "rpc.method",
 
 
 class Tracing:
+    """Sends an OpenTelemetry span for each request."""
+
     @classmethod
     def from_environment(cls) -> "Tracing | None":
         variable = next((name for name in _ENDPOINTS if os.environ.get(name)), None)

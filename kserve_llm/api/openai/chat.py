@@ -12,7 +12,7 @@ from kserve_llm.api.http.sse import EventStream
 from kserve_llm.api.openai import replies
 from kserve_llm.api.openai.fields import ChoiceFields
 from kserve_llm.api.openai.messages import ConversationFields
-from kserve_llm.api.openai.replies import PromptLogprobs, TokenLogprob, Usage
+from kserve_llm.api.openai.replies import PromptLogprobs, TokenLogprob
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.service.request import Chunk, Reply, Token, ToolDelta
 
@@ -35,6 +35,8 @@ class ChatRequest(ChoiceFields, ConversationFields):
 
 
 class FunctionCall(ResponseDict):
+    """The function of a tool call."""
+
     name: NotRequired[str]
     """In a stream, only in a call's first piece."""
     arguments: str
@@ -42,6 +44,8 @@ class FunctionCall(ResponseDict):
 
 
 class ChatToolCall(ResponseDict):
+    """A tool call, or in a stream a piece of one."""
+
     index: NotRequired[int]
     """In a stream, which call this is a piece of."""
     id: NotRequired[str]
@@ -53,6 +57,8 @@ class ChatToolCall(ResponseDict):
 
 
 class AssistantMessage(ResponseDict):
+    """What the model wrote, or in a stream the next piece of it."""
+
     role: NotRequired[Literal["assistant"]]
     """In a stream, only in a choice's first event."""
     content: str | None
@@ -66,11 +72,15 @@ class AssistantMessage(ResponseDict):
 
 
 class ChatLogprobs(ResponseDict):
+    """The logprobs of a choice's tokens."""
+
     content: list[TokenLogprob]
     """Every token, those of thinking, tool calls and the end of the reply too."""
 
 
 class ChatChoice(ResponseDict):
+    """One of the replies to a conversation."""
+
     index: int
     """From 0 to n - 1."""
     message: AssistantMessage
@@ -81,28 +91,20 @@ class ChatChoice(ResponseDict):
     """`length` also where a call or a constrained reply was cut short."""
 
 
-class ChatCompletion(ResponseDict):
-    """A whole reply."""
+class ChatCompletion(replies.Envelope):
+    """A reply that is not streamed."""
 
-    id: str
-    """Names this reply."""
     object: Literal["chat.completion"]
     """The kind of reply."""
-    created: int
-    """Unix time, in seconds."""
-    model: str
-    """The model or adapter that answered."""
-    system_fingerprint: str
-    """Names the server."""
     choices: list[ChatChoice]
     """In the order of their indexes."""
-    usage: Usage
-    """The tokens read and written."""
-    prompt_logprobs: NotRequired[PromptLogprobs]
+    prompt_logprobs: PromptLogprobs | None = None
     """For each of the prompt's tokens but the first, it and its alternatives by id."""
 
 
 class ChunkChoice(ResponseDict):
+    """What one token adds to a choice."""
+
     index: int
     """From 0 to n - 1."""
     delta: AssistantMessage
@@ -113,33 +115,23 @@ class ChunkChoice(ResponseDict):
     """Null until the choice's last event."""
 
 
-class ChatCompletionChunk(ResponseDict):
+class ChatCompletionChunk(replies.Envelope):
     """One event of a stream."""
 
-    id: str
-    """The same in every event."""
     object: Literal["chat.completion.chunk"]
     """The kind of reply."""
-    created: int
-    """Unix time, in seconds."""
-    model: str
-    """The model or adapter that answered."""
-    system_fingerprint: str
-    """Names the server."""
     choices: list[ChunkChoice]
     """One; none in the event that has the usage."""
-    usage: NotRequired[Usage]
-    """Only by `stream_options`."""
 
 
-class _Choices:
-    """Writes whole choices, or their pieces in order."""
+class _ChoiceWriter:
+    """Writes finished choices, or a stream's deltas in order."""
 
     def __init__(self, body: ChatRequest) -> None:
         self.body = body
         self.opened: set[int] = set()
 
-    def piece(self, chunk: Chunk) -> ChunkChoice:
+    def delta(self, chunk: Chunk) -> ChunkChoice:
         delta: AssistantMessage = {"content": chunk.text}
         if chunk.index not in self.opened:  # openai's stream helper would join repeated roles
             self.opened.add(chunk.index)
@@ -151,7 +143,7 @@ class _Choices:
         logprobs = _logprobs([chunk.token] if chunk.token else []) if self.body.logprobs else None
         return {"index": chunk.index, "delta": delta, "logprobs": logprobs, "finish_reason": _finish(chunk)}
 
-    def whole(self, reply: Reply) -> ChatChoice:
+    def choice(self, reply: Reply) -> ChatChoice:
         message: AssistantMessage = {"role": "assistant", "content": reply.text}
         if reply.reasoning:
             message["reasoning"] = message["reasoning_content"] = reply.reasoning
@@ -188,11 +180,12 @@ def _finish(part: Chunk | Reply) -> Finish | None:
 
 
 async def chat(call: Call) -> Response | EventStream:
+    """Answer a conversation."""
     body = await call.body(ChatRequest)
     body.check()
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("needs `logprobs` to be true", field="top_logprobs")
-    target = await call.catalog.find(body.model)
+    target = await call.find(body.model)
     limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
     own = {"max_tokens": getattr(body, limit)}
     field_names = {"prompt": "messages", "max_tokens": limit} | {
@@ -203,7 +196,7 @@ async def chat(call: Call) -> Response | EventStream:
     request = await call.parse(lambda: body.request(target, [body.chat()], own, field_names, body.n))
     generation = await call.generate(target.service, request)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    head, choices = replies.heading("chatcmpl-", kind, target.name), _Choices(body)
+    head, writer = replies.envelope("chatcmpl-", kind, target.name), _ChoiceWriter(body)
     if body.stream:
-        return replies.stream_choices(generation, head, choices.piece, body.stream_options)
-    return await replies.whole_choices(generation, call.catalog.config, head, choices.whole, choices.scored_prompt)
+        return replies.stream_choices(generation, head, writer.delta, body.stream_options)
+    return await replies.collect_choices(generation, target.service.config, head, writer.choice, writer.scored_prompt)

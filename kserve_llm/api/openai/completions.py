@@ -12,7 +12,7 @@ from kserve_llm.api.http.routing import Call
 from kserve_llm.api.http.sse import EventStream
 from kserve_llm.api.openai import replies
 from kserve_llm.api.openai.fields import ChoiceFields
-from kserve_llm.api.openai.replies import PromptLogprobs, Usage, token_name
+from kserve_llm.api.openai.replies import PromptLogprobs, token_name
 from kserve_llm.parameters import Parameters
 from kserve_llm.service.request import Chunk, Prompt, Reply, Token
 
@@ -37,6 +37,8 @@ class CompletionRequest(ChoiceFields):
 
 
 class CompletionLogprobs(ResponseDict):
+    """The logprobs of a choice's tokens, as parallel lists."""
+
     tokens: list[str]
     """Each token's text, or `bytes:` and escapes where it is part of a character."""
     token_logprobs: list[float | None]
@@ -48,6 +50,8 @@ class CompletionLogprobs(ResponseDict):
 
 
 class CompletionChoice(ResponseDict):
+    """One continuation of a prompt, or in a stream a piece of one."""
+
     index: int
     """Choice j of prompt i has the index i * n + j."""
     text: str
@@ -60,36 +64,26 @@ class CompletionChoice(ResponseDict):
     """For each of the prompt's tokens but the first, it and its alternatives by id."""
 
 
-class Completion(ResponseDict):
+class Completion(replies.Envelope):
     """A reply, or one event of a stream."""
 
-    id: str
-    """The same in every event of a stream."""
     object: Literal["text_completion"]
     """The kind of reply."""
-    created: int
-    """Unix time, in seconds."""
-    model: str
-    """The model or adapter that answered."""
-    system_fingerprint: str
-    """Names the server."""
     choices: list[CompletionChoice]
     """In a stream, one; none in the event that has the usage."""
-    usage: NotRequired[Usage]
-    """In a stream, only by `stream_options`."""
 
 
-class _Choices:
-    """Writes whole choices, or their pieces in order."""
+class _ChoiceWriter:
+    """Writes finished choices, or a stream's deltas in order."""
 
     def __init__(self, body: CompletionRequest) -> None:
         self.body = body
         self.offsets: dict[int, int] = {}
 
-    def piece(self, chunk: Chunk) -> CompletionChoice:
+    def delta(self, chunk: Chunk) -> CompletionChoice:
         return self._choice(chunk, () if chunk.token is None else (chunk.token,))
 
-    def whole(self, reply: Reply) -> CompletionChoice:
+    def choice(self, reply: Reply) -> CompletionChoice:
         choice = self._choice(reply, reply.tokens)
         if self.body.prompt_logprobs is not None and reply.prompt:
             choice["prompt_logprobs"] = replies.prompt_logprobs(reply.prompt.tokens, self.body.prompt_logprobs)
@@ -135,9 +129,10 @@ def _logprobs(tokens: Sequence[Token], offsets: list[int], alternatives: int) ->
 
 
 async def complete(call: Call) -> Response | EventStream:
+    """Continue or score prompts."""
     body = await call.body(CompletionRequest)
     body.check()
-    target = await call.catalog.find(body.model)
+    target = await call.find(body.model)
     scored = body.prompt_logprobs
     if body.echo and body.logprobs is not None and (scored is None or 0 <= scored < body.logprobs):
         scored = body.logprobs
@@ -145,7 +140,7 @@ async def complete(call: Call) -> Response | EventStream:
     request = await call.parse(lambda: body.request(target, body.prompts(), own, {"top_logprobs": "logprobs"}, body.n))
     request = replace(request, fallbacks=Parameters(temperature=1.0, max_tokens=16), describe_prompt=body.echo)
     generation = await call.generate(target.service, request)
-    head, choices = replies.heading("cmpl-", "text_completion", target.name), _Choices(body)
+    head, writer = replies.envelope("cmpl-", "text_completion", target.name), _ChoiceWriter(body)
     if body.stream:
-        return replies.stream_choices(generation, head, choices.piece, body.stream_options)
-    return await replies.whole_choices(generation, call.catalog.config, head, choices.whole)
+        return replies.stream_choices(generation, head, writer.delta, body.stream_options)
+    return await replies.collect_choices(generation, target.service.config, head, writer.choice)

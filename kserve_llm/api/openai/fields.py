@@ -56,7 +56,7 @@ class GenerationFields(SamplingFields, TokenizerFields, ConstraintFields):
             fallbacks=Parameters(temperature=1.0),
             n=n,
             adapters=target.adapters,
-            constraint=self.constraint(),
+            constraint=self.constraint(target.service.config),
             processors=self.processors(),
             cache_salt=self.cache_salt,
             add_special_tokens=self.add_special_tokens,

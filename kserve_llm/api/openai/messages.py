@@ -120,6 +120,8 @@ class ChatMessage(RequestSchema):
 
 
 class ConversationFields(RequestSchema):
+    """A conversation, as chats and /tokenize take it."""
+
     messages: list[ChatMessage]
     """The conversation so far."""
     tools: list[ChatTool] = Field(default_factory=list)

@@ -59,6 +59,7 @@ def _card(service: Service, name: str, adapter: bool) -> ModelCard:
 
 
 async def list_models(call: Call) -> ModelList:
+    """List the models and their adapters."""
     services = call.catalog.services
     cards = [_card(each, name, False) for each in services for name in (each.name, *each.config.model_alias)]
     cards = [card for card in cards if card["id"] != "*"]
@@ -67,6 +68,7 @@ async def list_models(call: Call) -> ModelList:
 
 
 async def show_model(call: Call) -> ModelCard:
-    target = await call.catalog.find(call.path["name"])
+    """Describe a model or an adapter."""
+    target = await call.find(call.path["name"])
     target.service.require_ready()
     return _card(target.service, call.path["name"], bool(target.adapters))

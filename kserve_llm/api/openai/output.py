@@ -1,5 +1,6 @@
 """A response's output items, built from chunks, and the events that tell of each change."""
 
+from collections.abc import Iterable
 from typing import Any, Literal, NotRequired
 
 from kserve_llm.api.fields.base import ResponseDict
@@ -13,6 +14,8 @@ Status = Literal["in_progress", "completed", "incomplete"]
 
 
 class OutputPart(ResponseDict):
+    """The text of a message or of reasoning."""
+
     type: Literal["output_text", "reasoning_text"]
     """The kind of text."""
     text: str
@@ -24,6 +27,8 @@ class OutputPart(ResponseDict):
 
 
 class OutputItem(ResponseDict):
+    """Thinking, a message or a tool call."""
+
     type: Literal["reasoning", "message", "function_call"]
     """The kind of item."""
     id: str
@@ -45,6 +50,8 @@ class OutputItem(ResponseDict):
 
 
 class InputTokensDetails(ResponseDict):
+    """What the prefix cache saved."""
+
     cached_tokens: int
     """Input tokens that came from the prefix cache."""
     cache_write_tokens: int
@@ -52,11 +59,15 @@ class InputTokensDetails(ResponseDict):
 
 
 class OutputTokensDetails(ResponseDict):
+    """How the output tokens were spent."""
+
     reasoning_tokens: int
     """Output tokens that added to the thinking."""
 
 
 class ResponseUsage(ResponseDict):
+    """The tokens that a response read and wrote."""
+
     input_tokens: int
     """In the prompt."""
     output_tokens: int
@@ -70,6 +81,8 @@ class ResponseUsage(ResponseDict):
 
 
 class IncompleteDetails(ResponseDict):
+    """Why a response was cut short."""
+
     reason: Literal["max_output_tokens"]
     """Why the response was cut short."""
 
@@ -148,8 +161,8 @@ class ResponseEvent(ResponseDict):
     """In `response.function_call_arguments.done`."""
 
 
-class Output:
-    """Only the last item is ever open. Events are written at once, as the items go on changing."""
+class ResponseBuilder:
+    """Builds a response from chunks, one item at a time. Events are serialized at once, as items go on changing."""
 
     def __init__(self, response: ModelResponse, generation: Generation, logprobs: bool, streamed: bool) -> None:
         self.response = response
@@ -163,12 +176,16 @@ class Output:
         self._emit("created", response=response)
         self._emit("in_progress", response=response)
 
-    def written(self) -> bytes:
+    def take_events(self) -> bytes:
         """The events since the last call."""
         events, self._events = self._events, []
         return b"".join(events)
 
-    def add(self, chunk: Chunk) -> None:
+    def add(self, chunks: Iterable[Chunk]) -> None:
+        for chunk in chunks:
+            self._add(chunk)
+
+    def _add(self, chunk: Chunk) -> None:
         if self._logprobs and chunk.token is not None:
             self._unsent.append(token_logprob(chunk.token))
         if chunk.reasoning:

@@ -3,7 +3,6 @@
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, Literal
 
 import orjson
@@ -20,12 +19,7 @@ from kserve_llm.service.generation import Generation, reply_of
 from kserve_llm.service.request import Chunk, Reply, Token
 from kserve_llm.types import FinishReason
 
-_ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    424: "server_error",
-    429: "rate_limit_error",
-}
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 424: "server_error", 429: "rate_limit_error"}
 
 
 class ErrorDetail(ResponseSchema):
@@ -56,15 +50,24 @@ def _render_error(error: RequestError) -> tuple[int, Any]:
     return 400 if error.status == 422 else error.status, {"error": detail}
 
 
-OPENAI = Dialect("openai", OpenAIError, _render_error)
+OPENAI = Dialect("openai", OpenAIError, _render_error, ("/v1/", "/openai/"))
+
+
+def under_v1(path: str) -> list[str]:
+    """KServe's own runtimes have OpenAI's routes under /openai."""
+    return [f"/v1{path}", f"/openai/v1{path}"]
 
 
 class PromptTokensDetails(ResponseDict):
+    """What the prefix cache saved."""
+
     cached_tokens: int
     """Prompt tokens that came from the prefix cache."""
 
 
 class Usage(ResponseDict):
+    """The tokens that a request read and wrote."""
+
     prompt_tokens: int
     """Each prompt counts once, however many choices it has."""
     completion_tokens: int
@@ -75,7 +78,24 @@ class Usage(ResponseDict):
     """What the cache saved."""
 
 
+class Envelope(ResponseSchema):
+    """The fields around the choices, in a reply and in each event of a stream."""
+
+    id: str
+    """Names the reply."""
+    created: int
+    """Unix time, in seconds."""
+    model: str
+    """The model or adapter that answered."""
+    system_fingerprint: str
+    """Names the server."""
+    usage: Usage | None = None
+    """The tokens read and written. In a stream, only by `stream_options`."""
+
+
 class Alternative(ResponseDict):
+    """A token that the model weighed."""
+
     token: str
     """Its text, or `bytes:` and escapes where it is part of a character."""
     logprob: float
@@ -85,6 +105,8 @@ class Alternative(ResponseDict):
 
 
 class TokenLogprob(ResponseDict):
+    """A generated token, and its alternatives."""
+
     token: str
     """Its text, or `bytes:` and escapes where it is part of a character."""
     logprob: float
@@ -96,6 +118,8 @@ class TokenLogprob(ResponseDict):
 
 
 class RankedLogprob(ResponseDict):
+    """A token in vLLM's `prompt_logprobs`."""
+
     logprob: float | None
     """The model's own."""
     rank: int | None
@@ -139,15 +163,9 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(16)
 
 
-def heading(prefix: str, kind: str, model: str) -> dict[str, Any]:
-    created = int(time.time())
-    return {
-        "id": new_id(prefix),
-        "object": kind,
-        "created": created,
-        "model": model,
-        "system_fingerprint": "kserve-llm",
-    }
+def envelope(prefix: str, kind: str, model: str) -> dict[str, Any]:
+    names = {"id": new_id(prefix), "object": kind, "model": model, "system_fingerprint": "kserve-llm"}
+    return names | {"created": int(time.time())}
 
 
 def _usage(generation: Generation, completion_tokens: int) -> Usage:
@@ -181,7 +199,7 @@ def stream_choices(
         async for chunks in generation:
             if echoes and any(chunk.prompt for chunk in chunks):
                 for chunk in chunks:  # each may repeat a long prompt
-                    yield await large.written(large.size_of([chunk]), partial(write, [chunk]))
+                    yield await large.WRITERS.run(write, [chunk], size=large.size_of([chunk]))
             else:
                 yield write(chunks)
         usage = _usage(generation, generation.completion_tokens)
@@ -190,7 +208,7 @@ def stream_choices(
     return EventStream(writes())
 
 
-async def whole_choices(
+async def collect_choices(
     generation: Generation,
     config: Config,
     head: Mapping[str, Any],
@@ -205,4 +223,4 @@ async def whole_choices(
         choices = [orjson.Fragment(orjson.dumps(choice(reply))) for reply in replies]
         return json_response({**head, "choices": choices, "usage": usage, **extra(replies[0])})
 
-    return await large.whole(generation, config, write)
+    return await large.collect(generation, config, write)

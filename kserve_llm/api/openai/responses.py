@@ -9,20 +9,24 @@ from pydantic import Discriminator, Field, Tag
 from starlette.responses import Response
 
 from kserve_llm.api.fields.base import Ignored, Int, Off, RequestSchema
-from kserve_llm.api.fields.constraints import constraint_from_format
+from kserve_llm.api.fields.constraints import constraint_from_format, with_parsed_schema
 from kserve_llm.api.fields.sampling import parameter_field
+from kserve_llm.api.http import large
 from kserve_llm.api.http.routing import Call, json_response
 from kserve_llm.api.http.sse import EventStream
 from kserve_llm.api.openai.fields import GenerationFields
 from kserve_llm.api.openai.messages import Content, FunctionDefinition, template_role, text_of
-from kserve_llm.api.openai.output import ModelResponse, Output
+from kserve_llm.api.openai.output import ModelResponse, ResponseBuilder
 from kserve_llm.api.openai.replies import new_id
+from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.service.generation import Generation
-from kserve_llm.service.request import Chat, Constraint, Message, ToolCall
+from kserve_llm.service.request import Chat, Chunk, Constraint, Message, ToolCall
 
 
 class InputItem(RequestSchema):
+    """What every item of the input may have."""
+
     id: Ignored = None
     status: Ignored = None
 
@@ -102,11 +106,13 @@ Item = Annotated[
 
 
 class ToolType(RequestSchema):
+    """The kind of a tool, which is checked before its other fields."""
+
     type: Literal["function"]
     """Only functions are supported."""
 
 
-class FunctionTool(FunctionDefinition, ToolType):  # the type is checked first
+class FunctionTool(FunctionDefinition, ToolType):
     """A function that the model may call, or in `tool_choice` the name of one."""
 
 
@@ -154,11 +160,11 @@ class ResponseRequest(GenerationFields):
     """More variables for the chat template, such as `enable_thinking`."""
     background: Off = False
 
-    def constraint(self) -> Constraint | None:
-        own, other = constraint_from_format(self.text.format, "text.format"), super().constraint()
+    def constraint(self, config: Config) -> Constraint | None:
+        own, other = constraint_from_format(self.text.format, "text.format"), super().constraint(config)
         if own and other:
             raise InvalidRequest("cannot be combined with `text.format`", field=other.field)
-        return own or other
+        return with_parsed_schema(own, config) if own else other
 
     def chat(self) -> Chat:
         system = [Message("system", self.instructions)] if self.instructions else []
@@ -221,24 +227,24 @@ def _opening(body: ResponseRequest, model: str, generation: Generation) -> Model
 
 
 async def respond(call: Call) -> Response | EventStream:
+    """Answer a conversation, as output items."""
     body = await call.body(ResponseRequest)
-    target = await call.catalog.find(body.model)
+    target = await call.find(body.model)
     own = {"truncate": -1} if body.truncation == "auto" and body.truncate is None else {}
     field_names = {"prompt": "input", "messages": "input", "max_tokens": "max_output_tokens"}
     request = await call.parse(lambda: body.request(target, [body.chat()], own, field_names))
     generation = await call.generate(target.service, request)
     logprobs = bool(body.top_logprobs) or "message.output_text.logprobs" in body.include
-    output = Output(_opening(body, target.name, generation), generation, logprobs, body.stream)
+    builder = ResponseBuilder(_opening(body, target.name, generation), generation, logprobs, body.stream)
 
-    async def writes() -> AsyncIterator[bytes]:
-        yield output.written()
+    async def events() -> AsyncIterator[bytes]:
+        yield builder.take_events()
         async for chunks in generation:
-            for chunk in chunks:
-                output.add(chunk)
-            yield output.written()
+            builder.add(chunks)
+            yield builder.take_events()
 
-    if body.stream:
-        return EventStream(writes())
-    async for _ in writes():
-        pass
-    return json_response(output.response)
+    def write(choices: list[list[Chunk]]) -> Response:
+        builder.add(choices[0])
+        return json_response(builder.response)
+
+    return EventStream(events()) if body.stream else await large.collect(generation, target.service.config, write)

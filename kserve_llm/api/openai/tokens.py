@@ -12,11 +12,13 @@ from kserve_llm.api.tgi import routes as tgi
 from kserve_llm.errors import InvalidRequest
 
 
-class _TgiOrNot(BaseModel):
+class _TgiInputs(BaseModel):
+    """The one field that tells TGI's /tokenize from vLLM's."""
+
     inputs: Any = None
 
 
-class PromptToTokenize(ConversationFields):
+class TokenizePrompt(ConversationFields):
     """A text as completions would tokenize it, or a conversation as chats would."""
 
     model: str | None = None
@@ -76,25 +78,27 @@ class TokenizerInfo(ResponseDict):
 
 
 async def tokenize(call: Call) -> Any:
-    if (await call.body(_TgiOrNot)).inputs is not None:
+    """Tokenize a prompt, a conversation, or TGI's inputs."""
+    if (await call.body(_TgiInputs)).inputs is not None:
         return await tgi.tokenize(call)
-    body = await call.body(PromptToTokenize)
+    body = await call.body(TokenizePrompt)
     for_chat = [name for name in ConversationFields.model_fields if name in body.model_fields_set]
     if body.prompt is not None and for_chat:
         raise InvalidRequest("cannot be combined with `prompt`", field=for_chat[0])
     if body.prompt is None and "messages" not in for_chat:
         raise InvalidRequest("is required, or else `messages` or `inputs`", field="prompt")
-    service = (await call.catalog.find(body.model)).service
+    service = (await call.find(body.model)).service
     prompt = await call.parse(body.chat) if body.prompt is None else body.prompt
     ids = await service.tokenize(prompt, body.add_special_tokens)
-    spell = service.prompts.tokenizer.convert_ids_to_tokens
-    strings = await large.written(len(ids), lambda: spell(ids)) if body.return_token_strs else None
+    to_strings = service.prompts.tokenizer.convert_ids_to_tokens
+    strings = await large.WRITERS.run(to_strings, ids, size=len(ids)) if body.return_token_strs else None
     return Tokenized(tokens=ids, count=len(ids), max_model_len=service.info.max_model_len, token_strs=strings)
 
 
 async def detokenize(call: Call) -> Detokenized:
+    """Turn token ids into text."""
     body = await call.body(DetokenizeRequest)
-    service = (await call.catalog.find(body.model)).service
+    service = (await call.find(body.model)).service
     try:
         return {"prompt": await service.detokenize(body.tokens)}
     except InvalidRequest as error:
@@ -103,6 +107,7 @@ async def detokenize(call: Call) -> Detokenized:
 
 
 async def tokenizer_info(call: Call) -> TokenizerInfo:
+    """Describe the tokenizer."""
     service = call.catalog.default
     service.require_ready()
     tokenizer = service.prompts.tokenizer

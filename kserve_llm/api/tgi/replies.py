@@ -14,7 +14,7 @@ from kserve_llm.types import FinishReason
 Json = dict[str, Any]
 
 
-def whole(generation: Generation, body: GenerateRequest, choices: list[list[Chunk]]) -> Json:
+def response(generation: Generation, body: GenerateRequest, choices: list[list[Chunk]]) -> Json:
     options, echo = body.parameters, body.inputs if body.parameters.return_full_text else ""
     best, *others = sorted(map(reply_of, choices), key=lambda reply: -reply.logprob / len(reply.tokens))
     answer: Json = {"generated_text": echo + best.text}

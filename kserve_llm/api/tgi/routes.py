@@ -3,30 +3,22 @@
 import importlib.metadata
 import os
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from starlette.responses import Response
 
 from kserve_llm.api.http import large
-from kserve_llm.api.http.routing import Call, Dialect, Route, error_response, json_response
+from kserve_llm.api.http.routing import Call, Dialect, json_response
 from kserve_llm.api.http.sse import EventStream
 from kserve_llm.api.tgi import replies
-from kserve_llm.api.tgi.schemas import (
-    ErrorResponse,
-    GenerateRequest,
-    GenerateResponse,
-    Info,
-    StreamResponse,
-    TokenizeRequest,
-)
+from kserve_llm.api.tgi.schemas import GenerateRequest, GenerateResponse, Info, StreamResponse, TokenizeRequest
 from kserve_llm.errors import InvalidRequest, RequestError
 from kserve_llm.parameters import Parameters
 from kserve_llm.service.catalog import Target
 from kserve_llm.service.request import Chunk, Request
 from kserve_llm.service.validate import room
 
-TGI = Dialect("tgi", ErrorResponse, lambda error: (error.status, {"error": str(error), "error_type": error.error_type}))
+TGI = Dialect("tgi")
 _PREDIBASE = "/{tenant}/deployments/v2/llms/{name:path}"
 _VERSION = next((each.version for each in importlib.metadata.distributions(name="kserve-llm")), "not installed")
 _FIELD_NAMES = {"prompt": "inputs", "max_tokens": "max_new_tokens", "n": "best_of"}
@@ -56,7 +48,7 @@ def _request(body: GenerateRequest, target: Target) -> Request:
         defaults=Parameters(temperature=float(samples), top_k=0, top_p=1, min_p=0, typical_p=1, repetition_penalty=1),
         n=options.best_of,
         adapters=options.adapters(target),
-        constraint=options.constraint(),
+        constraint=options.constraint(target.service.config),
         processors=options.processors(),
         cache_salt=options.cache_salt,
         add_special_tokens=body.add_special_tokens,
@@ -66,6 +58,7 @@ def _request(body: GenerateRequest, target: Target) -> Request:
 
 
 async def _generate(call: Call, *, stream: bool = False, as_list: bool = False) -> Response | EventStream:
+    """Generate a reply."""
     body = await call.body(GenerateRequest)
     stream |= body.stream
     if stream and body.parameters.best_of > 1:
@@ -74,32 +67,43 @@ async def _generate(call: Call, *, stream: bool = False, as_list: bool = False) 
         raise InvalidRequest("must be false in a stream", field="decoder_input_details")
     if "name" in call.path and body.model not in (None, call.path["name"]):
         raise InvalidRequest("must be the model that the path names, or be left out", field="model")
-    target = await call.catalog.find(call.path.get("name", body.model))
+    target = await call.find(call.path.get("name", body.model))
     generation = await call.generate(target.service, await call.parse(lambda: _request(body, target)))
     if stream:
         return EventStream(replies.events(generation, body), {"x-prompt-tokens": str(generation.prompt_tokens)})
 
     def write(choices: list[list[Chunk]]) -> Response:
-        answer = replies.whole(generation, body, choices)
+        answer = replies.response(generation, body, choices)
         return json_response([answer] if as_list else answer, headers=replies.headers(generation, body))
 
-    return await large.whole(generation, call.catalog.config, write)
+    return await large.collect(generation, target.service.config, write)
+
+
+async def _generate_list(call: Call) -> Response | EventStream:
+    """Generate a reply, as a list of one, or stream it."""
+    return await _generate(call, as_list=True)
+
+
+async def _stream(call: Call) -> Response | EventStream:
+    """Stream a reply."""
+    return await _generate(call, stream=True)
 
 
 async def tokenize(call: Call) -> Any:
     """POST /tokenize for a body with `inputs`. The route is shared, so errors are put in TGI's shape here."""
     try:
         body = await call.body(TokenizeRequest)
-        target = await call.catalog.find(body.model)
+        target = await call.find(body.model)
         spans = await target.service.token_spans(body.inputs, body.add_special_tokens)
     except RequestError as error:
-        call.error, error.field = error, _FIELD_NAMES.get(error.field or "", error.field)
-        return error_response(TGI, error)
+        error.field = _FIELD_NAMES.get(error.field or "", error.field)
+        return call.refuse(TGI, error)
     tokens = ({"id": token, "text": body.inputs[start:end], "start": start, "stop": end} for token, start, end in spans)
-    return await large.written(len(spans), lambda: json_response(list(tokens)))
+    return await large.WRITERS.run(lambda: json_response(list(tokens)), size=len(spans))
 
 
 async def _info(call: Call) -> Info:
+    """The model and its limits."""
     service = call.catalog.default
     service.require_ready()
     config, info = service.config, service.info
@@ -123,39 +127,18 @@ async def _info(call: Call) -> Info:
 
 
 async def _health(call: Call) -> Response:
+    """200 when ready, and otherwise 503."""
     for service in call.catalog.services:
         service.require_ready()
     return Response()
 
 
-_route = partial(Route, dialect=TGI)
-ROUTES: list[Route] = [
-    _route(
-        method="POST",
-        paths=["/"],
-        handler=partial(_generate, as_list=True),
-        summary="Generate a reply, as a list of one, or stream it",
-        request=GenerateRequest,
-        response=list[GenerateResponse],
-        event=StreamResponse,
+ROUTES = [
+    TGI.post(["/"], _generate_list, GenerateRequest, list[GenerateResponse], event=StreamResponse),
+    TGI.post(
+        ["/generate", f"{_PREDIBASE}/generate"], _generate, GenerateRequest, GenerateResponse, event=StreamResponse
     ),
-    _route(
-        method="POST",
-        paths=["/generate", f"{_PREDIBASE}/generate"],
-        handler=_generate,
-        summary="Generate a reply",
-        request=GenerateRequest,
-        response=GenerateResponse,
-        event=StreamResponse,
-    ),
-    _route(
-        method="POST",
-        paths=["/generate_stream", f"{_PREDIBASE}/generate_stream"],
-        handler=partial(_generate, stream=True),
-        summary="Stream a reply",
-        request=GenerateRequest,
-        event=StreamResponse,
-    ),
-    _route(method="GET", paths=["/info"], handler=_info, summary="The model and its limits", response=Info),
-    _route(method="GET", paths=["/health", "/ping"], handler=_health, summary="200 when ready, and otherwise 503"),
+    TGI.post(["/generate_stream", f"{_PREDIBASE}/generate_stream"], _stream, GenerateRequest, event=StreamResponse),
+    TGI.get(["/info"], _info, Info),
+    TGI.get(["/health", "/ping"], _health),
 ]

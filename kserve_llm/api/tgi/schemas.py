@@ -2,24 +2,13 @@
 
 from typing import Annotated
 
-from pydantic import AfterValidator, Field, RootModel
+from pydantic import Field
 
 from kserve_llm.api.fields.adapters import AdapterFields
-from kserve_llm.api.fields.base import Int, RequestSchema, ResponseSchema
+from kserve_llm.api.fields.base import Int, Off, RequestSchema, ResponseSchema, only_false
 from kserve_llm.api.fields.constraints import ConstraintFields
 from kserve_llm.api.fields.sampling import SamplingFields, parameter_field
 from kserve_llm.types import FinishReason
-
-
-def _unsupported(advice: str) -> AfterValidator:
-    """Clients send these switched off."""
-
-    def refuse(value: bool) -> bool:
-        if value:
-            raise ValueError(f"is not supported: {advice}")
-        return value
-
-    return AfterValidator(refuse)
 
 
 class GenerateParameters(AdapterFields, ConstraintFields, SamplingFields):
@@ -43,10 +32,8 @@ class GenerateParameters(AdapterFields, ConstraintFields, SamplingFields):
     """Return this many of the likeliest tokens at each position, as top_tokens."""
     return_k_alternatives: Int | None = Field(None, ge=0)
     """The same in LoRAX's form, as each token's alternative_tokens."""
-    watermark: Annotated[bool, _unsupported("the operator can register one with --logits_processors")] = False
-    """Only false is accepted."""
-    apply_chat_template: Annotated[bool, _unsupported("send chats to /v1/chat/completions")] = False
-    """Only false is accepted."""
+    watermark: Annotated[Off, only_false("the operator can register one with --logits_processors")] = False
+    apply_chat_template: Annotated[Off, only_false("send chats to /v1/chat/completions")] = False
 
 
 class TokenizeRequest(RequestSchema):
@@ -175,10 +162,6 @@ class SimpleToken(ResponseSchema):
     """The character after its last."""
 
 
-class TokenizeResponse(RootModel[list[SimpleToken]]):
-    """A prompt's tokens."""
-
-
 class Info(ResponseSchema):
     """The model and its limits."""
 
@@ -208,12 +191,3 @@ class Info(ResponseSchema):
     """Always kserve-llm."""
     version: str
     """The version of kserve-llm."""
-
-
-class ErrorResponse(ResponseSchema):
-    """Why a request was refused or failed."""
-
-    error: str
-    """What went wrong."""
-    error_type: str
-    """Its kind, from which clients choose their exception: validation, generation, overloaded and so on."""

@@ -1,7 +1,7 @@
 """From V2's fields to a `Request`, and from chunks to Triton's outputs. generate, infer and gRPC share it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -10,6 +10,7 @@ import orjson
 from kserve_llm.api.fields.base import validated
 from kserve_llm.api.http import large
 from kserve_llm.api.http.body import parse_json
+from kserve_llm.api.http.routing import parsed
 from kserve_llm.api.v2.schemas import GenerateParameters, GenerateRequest
 from kserve_llm.api.v2.tensors import INPUTS, OUTPUTS
 from kserve_llm.config import Config
@@ -33,20 +34,20 @@ _FOR_THE_TRANSPORT = ("binary_data_output", "triton_enable_empty_final_response"
 
 
 @dataclass(frozen=True)
-class Translation:
-    """A request with its parameters gathered in one place."""
+class V2Request:
+    """A generate or infer request, with its parameters gathered from the three places where they may stand."""
 
     body: GenerateRequest
     field_names: Mapping[str, str]
     wanted: Sequence[str]  # Triton's outputs
 
     @classmethod
-    def of_json(cls, value: Any, config: Config, wanted: Sequence[str] = ()) -> "Translation":
+    def from_json(cls, value: Any, config: Config, wanted: Sequence[str] = ()) -> "V2Request":
         body = validated(GenerateRequest, value)
         layers: list[GenerateParameters] = [body, body.parameters] if body.parameters else [body]
         field = "sampling_parameters"
         for inner in [layer.sampling_parameters for layer in layers if layer.sampling_parameters]:
-            inner = parse_json(inner.encode(), config, field) if isinstance(inner, str) else inner
+            inner = parse_json(inner, config, field) if isinstance(inner, str) else inner
             layers.append(validated(GenerateParameters, inner, field))
             if layers[-1].sampling_parameters:
                 raise InvalidRequest("must not hold itself", field=field)
@@ -61,13 +62,13 @@ class Translation:
         return cls(body, field_names, wanted or flagged)
 
     @classmethod
-    def of_tensors(
+    def from_tensors(
         cls,
         inputs: Iterable[tuple[str, list[Any]]],
         parameters: Mapping[str, Any],
         wanted: Sequence[str],
         config: Config,
-    ) -> "Translation":
+    ) -> "V2Request":
         """Each input is a field of generate's body."""
         value: dict[str, Any] = {}
         for name, elements in inputs:
@@ -85,11 +86,11 @@ class Translation:
         if unknown := [name for name in wanted if name not in OUTPUTS]:
             raise InvalidRequest(f"must be among {', '.join(OUTPUTS)}, got {excerpt(unknown[0])}", field="outputs")
         value["parameters"] = {name: each for name, each in parameters.items() if name not in _FOR_THE_TRANSPORT}
-        translation = cls.of_json(value, config, wanted)
-        if translation.body.details or translation.body.prompt_logprobs is not None:
-            field = "details" if translation.body.details else "prompt_logprobs"
+        request = cls.from_json(value, config, wanted)
+        if request.body.details or request.body.prompt_logprobs is not None:
+            field = "details" if request.body.details else "prompt_logprobs"
             raise InvalidRequest("has no tensor: use generate, or return_logprobs", field=field)
-        return translation
+        return request
 
     @property
     def prompts(self) -> list[str]:
@@ -99,7 +100,7 @@ class Translation:
     def echoes(self) -> bool:
         return self.body.return_full_text or not self.body.exclude_input_in_output
 
-    def request(self, target: Target) -> Request:
+    def _request(self, target: Target) -> Request:
         body = self.body
         if self.echoes:
             field = "return_full_text" if body.return_full_text else "exclude_input_in_output"
@@ -110,7 +111,7 @@ class Translation:
             defaults=_DEFAULTS,
             n=body.n,
             adapters=body.adapters(target),
-            constraint=body.constraint(),
+            constraint=body.constraint(target.service.config),
             processors=body.processors(),
             cache_salt=body.cache_salt,
             add_special_tokens=body.add_special_tokens,
@@ -119,10 +120,17 @@ class Translation:
             field_names=self.field_names,
         )
 
-    def outputs(self, generation: Generation) -> "Outputs":
-        count = len(generation.choices)
+    async def start(self, target: Target, size: int = 0) -> "Outputs":
+        """Queue the request, whose body had `size` bytes. The caller must close the result's generation."""
+        service, request = target.service, await parsed(size, lambda: self._request(target))
+        service.require_ready()
+        # The version is fixed here, so that the reply names the one that answers.
+        adapters = target.adapters or tuple([await service.adapters.require(ref) for ref in request.adapters])
+        generation = await service.generate(replace(request, adapters=adapters))
+        target, count = Target(service, adapters), len(generation.choices)
+        model = {"model_name": target.name, "model_version": target.version}
         prefixes = [self.prompts[index // self.body.n] if self.echoes else "" for index in range(count)]
-        return Outputs(generation, self.wanted, prefixes, [0.0] * count, ["None"] * count)
+        return Outputs(generation, service.config, model, self.wanted, prefixes, [0.0] * count, ["None"] * count)
 
 
 @dataclass
@@ -130,6 +138,8 @@ class Outputs:
     """The outputs of Triton's vLLM backend, each with one element for each choice."""
 
     generation: Generation
+    config: Config
+    model: dict[str, str]  # the name and version of the model or adapter that answers
     wanted: Sequence[str]
     prefixes: list[str]  # still to be written
     totals: list[float]
@@ -160,8 +170,8 @@ class Outputs:
         }
         return {name: list(values[name]) for name in self.wanted}
 
-    async def collect(self, config: Config) -> dict[str, list[Any]]:
-        return await large.whole(self.generation, config, lambda choices: self.take(chain(*choices)))
+    async def collect(self) -> dict[str, list[Any]]:
+        return await large.collect(self.generation, self.config, lambda choices: self.take(chain(*choices)))
 
 
 def stop_reason(finish: FinishReason) -> str:

@@ -10,7 +10,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from kserve.protocol.grpc import grpc_predict_v2_pb2 as pb
 
 from kserve_llm.api.v2 import tensors
-from kserve_llm.api.v2.dialect import Translation
+from kserve_llm.api.v2.dialect import V2Request
 from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest
 
@@ -57,7 +57,7 @@ def _messages() -> dict[str, Any]:
 TRITON = _messages()
 
 
-def read_infer(request: Any, config: Config) -> Translation:
+def read_infer(request: Any, config: Config) -> V2Request:
     raws = request.raw_input_contents
     for field in ("inputs", "outputs", "parameters", "id"):
         if (count := len(getattr(request, field))) > _MAX_ENTRIES:
@@ -71,7 +71,7 @@ def read_infer(request: Any, config: Config) -> Translation:
         data = raws[index] if raws else getattr(tensor.contents, f"{kind}_contents")[: config.max_json_values]
         inputs.append((tensor.name, tensors.elements(tensor.name, tensor.datatype, tensor.shape, data, config)))
     parameters = plain_parameters(request.parameters)
-    return Translation.of_tensors(inputs, parameters, [output.name for output in request.outputs], config)
+    return V2Request.from_tensors(inputs, parameters, [output.name for output in request.outputs], config)
 
 
 def plain_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """V2 over REST: health, metadata, generate and infer."""
 
 from collections.abc import AsyncIterator
-from functools import partial
 from typing import Any
 
 import orjson
@@ -10,26 +9,25 @@ from starlette.responses import Response
 from kserve_llm.api.fields.base import validated
 from kserve_llm.api.http import large
 from kserve_llm.api.http.body import parse_json
-from kserve_llm.api.http.routing import Call, Dialect, Route
+from kserve_llm.api.http.routing import Call, Dialect
 from kserve_llm.api.http.sse import EventStream, event
 from kserve_llm.api.v2 import schemas, tensors
-from kserve_llm.api.v2.dialect import Translation, stop_reason
+from kserve_llm.api.v2.dialect import Outputs, V2Request, stop_reason
 from kserve_llm.errors import InvalidRequest, Unavailable, excerpt
 from kserve_llm.service.catalog import Target
 from kserve_llm.service.generation import Generation
 from kserve_llm.service.request import Chunk, PromptDetails, Token
 
-V2 = Dialect(
-    "v2", schemas.ErrorResponse, lambda error: (error.status, {"error": str(error), "error_type": error.error_type})
-)
+V2 = Dialect("v2")
 _JSON_LENGTH = "Inference-Header-Content-Length"
 
 
 async def _target(call: Call) -> Target:
-    return await call.catalog.find(call.path["name"], call.path.get("version"))
+    return await call.find(call.path["name"], call.path.get("version"))
 
 
 async def live(call: Call) -> Any:
+    """Whether every engine is alive."""
     for service in call.catalog.services:
         if not service.live:
             raise Unavailable(f"the model {service.name} has failed")
@@ -37,12 +35,14 @@ async def live(call: Call) -> Any:
 
 
 async def ready(call: Call) -> Any:
+    """Whether every model takes requests."""
     for service in call.catalog.services:
         service.require_ready()
     return {"ready": True}
 
 
 async def model_ready(call: Call) -> Any:
+    """Whether a model takes requests."""
     target = await _target(call)
     target.service.require_ready()
     return {"name": target.name, "ready": True}
@@ -62,6 +62,7 @@ def metadata_of(target: Target) -> dict[str, Any]:
 
 
 async def metadata(call: Call) -> Any:
+    """A model's tensors."""
     return metadata_of(await _target(call))
 
 
@@ -82,23 +83,21 @@ def config_of(target: Target) -> dict[str, Any]:
 
 
 async def model_config(call: Call) -> Any:
+    """Triton's model configuration."""
     return config_of(await _target(call))
 
 
-async def _start(call: Call) -> tuple[Translation, Generation, dict[str, Any]]:
-    """The request, its generation, and the fields that each reply or event has."""
+async def _start(call: Call) -> tuple[V2Request, Outputs, dict[str, Any]]:
+    """The request, its outputs, and the fields that each reply or event has."""
     target, config = await _target(call), call.catalog.config
-    translation = await call.parse(lambda: Translation.of_json(parse_json(call.raw, config), config))
-    if len(translation.prompts) != 1:
-        problem = f"must be one string, got {len(translation.prompts)}; infer takes several"
-        raise InvalidRequest(problem, field="text_input")
-    if translation.body.n != 1:
-        raise InvalidRequest(f"must be 1, got {translation.body.n}; infer can return several", field="n")
-    head = {"model_name": target.name, "model_version": target.version}
-    if translation.body.id is not None:
-        head["id"] = translation.body.id
-    request = await call.parse(lambda: translation.request(target))
-    return translation, await call.generate(target.service, request), head
+    request = await call.parse(lambda: V2Request.from_json(parse_json(call.raw, config), config))
+    if len(request.prompts) != 1:
+        raise InvalidRequest(f"must be one string, got {len(request.prompts)}; infer takes several", field="text_input")
+    if request.body.n != 1:
+        raise InvalidRequest(f"must be 1, got {request.body.n}; infer can return several", field="n")
+    outputs = await request.start(target, len(call.raw))
+    call.record.generation = outputs.generation
+    return request, outputs, outputs.model | ({} if request.body.id is None else {"id": request.body.id})
 
 
 def _token(token: Token) -> dict[str, Any]:
@@ -108,32 +107,35 @@ def _token(token: Token) -> dict[str, Any]:
     return value
 
 
-def _ending(generation: Generation, last: Chunk, prompt: PromptDetails | None) -> dict[str, Any]:
-    ending: dict[str, Any] = {"finish_reason": last.finish, "prompt_tokens": generation.prompt_tokens}
-    ending |= {"generated_tokens": generation.completion_tokens, "seed": generation.seed}
+def _outcome(generation: Generation, last: Chunk, prompt: PromptDetails | None) -> dict[str, Any]:
+    outcome: dict[str, Any] = {"finish_reason": last.finish, "prompt_tokens": generation.prompt_tokens}
+    outcome |= {"generated_tokens": generation.completion_tokens, "seed": generation.seed}
     if prompt:
-        ending["prompt_logprobs"] = [_token(token) for token in prompt.tokens]
-    return ending
+        outcome["prompt_logprobs"] = [_token(token) for token in prompt.tokens]
+    return outcome
 
 
 async def generate(call: Call) -> Any:
-    translation, generation, head = await _start(call)
+    """Continue a prompt."""
+    request, outputs, head = await _start(call)
+    generation = outputs.generation
 
     def write(choices: list[list[Chunk]]) -> Response:
         chunks, prompt = choices[0], choices[0][0].prompt
-        reply = head | {name: values[0] for name, values in translation.outputs(generation).take(chunks).items()}
-        if translation.body.details or generation.parameters.top_logprobs or prompt:
+        reply = head | {name: values[0] for name, values in outputs.take(chunks).items()}
+        if request.body.details or generation.parameters.top_logprobs or prompt:
             tokens = [_token(chunk.token) for chunk in chunks if chunk.token]
-            reply["details"] = _ending(generation, chunks[-1], prompt) | {"logprobs": tokens}
+            reply["details"] = _outcome(generation, chunks[-1], prompt) | {"logprobs": tokens}
         return Response(orjson.dumps(reply), media_type="application/json")
 
-    return await large.whole(generation, call.catalog.config, write)
+    return await large.collect(generation, outputs.config, write)
 
 
 async def generate_stream(call: Call) -> EventStream:
-    translation, generation, head = await _start(call)
-    outputs = translation.outputs(generation)
-    plain = len(translation.wanted) == 1 and not translation.echoes
+    """Continue a prompt, one token an event."""
+    request, outputs, head = await _start(call)
+    generation = outputs.generation
+    plain = len(request.wanted) == 1 and not request.echoes
 
     def write(chunks: list[Chunk], prompt: PromptDetails | None) -> bytes:
         events = []
@@ -142,7 +144,7 @@ async def generate_stream(call: Call) -> EventStream:
             if not plain:
                 value |= {name: values[0] for name, values in outputs.take([chunk]).items()}
             if chunk.finish:
-                value["details"] = _ending(generation, chunk, prompt) | {"token": value["token"]}
+                value["details"] = _outcome(generation, chunk, prompt) | {"token": value["token"]}
                 value |= {"is_finished": True, "stop_reason": stop_reason(chunk.finish)}
             events.append(event(value))
         return b"".join(events)
@@ -152,14 +154,14 @@ async def generate_stream(call: Call) -> EventStream:
         async for chunks in generation:
             first = first or chunks[0]
             if first.prompt and chunks[-1].finish:  # the last event has the scored prompt
-                yield await large.written(large.size_of([first]), partial(write, chunks, first.prompt))
+                yield await large.WRITERS.run(write, chunks, first.prompt, size=large.size_of([first]))
             else:
                 yield write(chunks, None)
 
     return EventStream(writes(), cut_on_error=True)  # LiteLLM skips the error event
 
 
-def _read_infer(call: Call) -> tuple[schemas.InferRequest, Translation]:
+def _read_infer(call: Call) -> tuple[schemas.InferRequest, V2Request]:
     """The body is JSON, which binary tensors may follow."""
     config, raw = call.catalog.config, call.raw
     length = call.headers.get(_JSON_LENGTH, str(len(raw)))
@@ -175,24 +177,25 @@ def _read_infer(call: Call) -> tuple[schemas.InferRequest, Translation]:
         inputs.append((tensor.name, tensors.elements(tensor.name, tensor.datatype, tensor.shape, data, config)))
     if end != len(raw):
         raise InvalidRequest(f"the body ends with {len(raw) - end} bytes that belong to no input")
-    return body, Translation.of_tensors(inputs, body.parameters, [output.name for output in body.outputs], config)
+    return body, V2Request.from_tensors(inputs, body.parameters, [output.name for output in body.outputs], config)
 
 
 async def infer(call: Call) -> Response:
+    """Continue prompts that are given as tensors."""
     target = await _target(call)
-    body, translation = await call.parse(lambda: _read_infer(call))
-    generation = await call.generate(target.service, await call.parse(lambda: translation.request(target)))
+    body, request = await call.parse(lambda: _read_infer(call))
+    started = await request.start(target, len(call.raw))
+    call.record.generation = started.generation
     binary = {output.name: output.parameters.get("binary_data") for output in body.outputs}
     outputs, tails = [], []
-    for name, values in (await translation.outputs(generation).collect(call.catalog.config)).items():
+    for name, values in (await started.collect()).items():
         output: dict[str, Any] = {"name": name, "datatype": tensors.OUTPUTS[name], "shape": [len(values)]}
         if body.parameters.get("binary_data_output") if binary.get(name) is None else binary[name]:
             tails.append(tensors.packed(output["datatype"], values))
             outputs.append(output | {"parameters": {"binary_data_size": len(tails[-1])}})
         else:
             outputs.append(output | {"data": values})
-    head = {"model_name": target.name, "model_version": target.version, "id": body.id or "", "outputs": outputs}
-    text = orjson.dumps(head)
+    text = orjson.dumps({**started.model, "id": body.id or "", "outputs": outputs})
     if not tails:
         return Response(text, media_type="application/json")
     return Response(b"".join([text, *tails]), 200, {_JSON_LENGTH: str(len(text))}, "application/octet-stream")
@@ -202,38 +205,15 @@ def _of_a_model(suffix: str) -> list[str]:
     return ["/v2/models/{name:path}/versions/{version}" + suffix, "/v2/models/{name:path}" + suffix]
 
 
-def _route(method: str, paths: list[str], handler: Any, summary: str, **types: Any) -> Route:
-    return Route(method=method, paths=paths, handler=handler, dialect=V2, summary=summary, **types)
-
-
 ROUTES = [
-    _route("GET", ["/v2/health/live", "/"], live, "Whether every engine is alive", response=schemas.ServerLive),
-    _route("GET", ["/v2/health/ready"], ready, "Whether every model takes requests", response=schemas.ServerReady),
-    _route("GET", _of_a_model("/ready"), model_ready, "Whether a model takes requests", response=schemas.ModelReady),
-    _route("GET", _of_a_model("/config"), model_config, "Triton's model configuration", response=dict[str, Any]),
-    _route("GET", _of_a_model(""), metadata, "A model's tensors", response=schemas.ModelMetadata),
-    _route(
-        "POST",
-        _of_a_model("/generate"),
-        generate,
-        "Continue a prompt",
-        request=schemas.GenerateRequest,
-        response=schemas.GenerateResponse,
+    V2.get(["/v2/health/live", "/"], live, schemas.ServerLive),
+    V2.get(["/v2/health/ready"], ready, schemas.ServerReady),
+    V2.get(_of_a_model("/ready"), model_ready, schemas.ModelReady),
+    V2.get(_of_a_model("/config"), model_config, dict[str, Any]),
+    V2.get(_of_a_model(""), metadata, schemas.ModelMetadata),
+    V2.post(_of_a_model("/generate"), generate, schemas.GenerateRequest, schemas.GenerateResponse),
+    V2.post(
+        _of_a_model("/generate_stream"), generate_stream, schemas.GenerateRequest, event=schemas.GenerateStreamResponse
     ),
-    _route(
-        "POST",
-        _of_a_model("/generate_stream"),
-        generate_stream,
-        "Continue a prompt, one token an event",
-        request=schemas.GenerateRequest,
-        event=schemas.GenerateStreamResponse,
-    ),
-    _route(
-        "POST",
-        _of_a_model("/infer"),
-        infer,
-        "Continue prompts that are given as tensors",
-        request=schemas.InferRequest,
-        response=schemas.InferResponse,
-    ),
+    V2.post(_of_a_model("/infer"), infer, schemas.InferRequest, schemas.InferResponse),
 ]

@@ -85,7 +85,9 @@ class PromptToken(Token):
     """The model's log probability. The first token has none."""
 
 
-class _Ending(ResponseSchema):
+class _Outcome(ResponseSchema):
+    """How a reply ended, streamed or not."""
+
     finish_reason: FinishReason
     """Why the reply ended."""
     prompt_tokens: int
@@ -98,14 +100,14 @@ class _Ending(ResponseSchema):
     """The prompt's tokens, where asked for."""
 
 
-class Details(_Ending):
+class Details(_Outcome):
     """How a reply ended, and its tokens."""
 
     logprobs: list[Token]
     """Every token of the reply."""
 
 
-class StreamDetails(_Ending):
+class StreamDetails(_Outcome):
     """How a stream ended."""
 
     token: Token
@@ -113,6 +115,8 @@ class StreamDetails(_Ending):
 
 
 class _Output(ResponseSchema):
+    """The fields of a reply, and of each event of a stream."""
+
     text_output: str
     """The reply. In a stream, the text that this event adds."""
     model_name: str
@@ -151,15 +155,6 @@ class GenerateStreamResponse(_Output):
     """True in the last event, for LiteLLM."""
     stop_reason: Literal["stop", "length"] = "stop"
     """In the last event, for LiteLLM."""
-
-
-class ErrorResponse(ResponseSchema):
-    """Why a request was refused or failed."""
-
-    error: str
-    """What went wrong, with the field and the limit."""
-    error_type: str
-    """The kind: validation, not_found, overloaded, generation, unavailable and so on."""
 
 
 class InputTensor(RequestSchema):

@@ -6,8 +6,10 @@ import httpx
 import jsonschema
 import pytest
 import torch
+from pydantic import TypeAdapter
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from kserve_llm.api.http.routing import ErrorResponse
 from kserve_llm.api.tgi import schemas
 from tests.support.adapters import peft_model
 from tests.support.server import KEYED
@@ -53,10 +55,13 @@ def with_nulls(schema):
 def test_replies_are_valid_against_tgis_openapi_and_ours(http):
     components = with_nulls(json.loads(shared_file("data/specs/tgi_openapi.json").read_text())["components"])
 
+    types = vars(schemas) | {"TokenizeResponse": list[schemas.SimpleToken], "ErrorResponse": ErrorResponse}
+
     def check(name, value):
         schema = {"$ref": f"#/components/schemas/{name}", "components": components}
         jsonschema.Draft7Validator(schema).validate(value)
-        assert getattr(schemas, name).model_validate(value).model_dump(exclude_unset=True) == value
+        ours = TypeAdapter(types[name])
+        assert ours.dump_python(ours.validate_python(value), exclude_unset=True) == value
 
     rich = {"details": True, "top_n_tokens": 2, "return_k_alternatives": 3, "do_sample": True}
     for parameters in ({}, {"details": True}, rich, rich | {"best_of": 2, "decoder_input_details": True}):
