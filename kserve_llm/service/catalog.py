@@ -19,6 +19,8 @@ def guards_of(config: Config) -> dict[str, Any]:
 
 
 class Target(NamedTuple):
+    """What a name stands for: a model, and maybe one of its adapters."""
+
     service: Service
     adapters: tuple[AdapterRef, ...] = ()  # each with its version, where it has versions; several are merged
 

@@ -6,7 +6,6 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import is_dataclass, replace
 from enum import StrEnum
 from typing import Any, TypeVar
@@ -25,15 +24,16 @@ from kserve_llm.service.metrics import Metrics
 from kserve_llm.service.request import Chat, Prompt, Request
 from kserve_llm.service.text.prompt import Encoded, Prompts, load_tokenizer
 from kserve_llm.storage.model import fetch_model
-from kserve_llm.types import AdapterLoaded, Cancel, Command, DropAdapter, Event, GrammarSpec, Job, ModelInfo, Submit
+from kserve_llm.system.threads import SHARED, Pool
+from kserve_llm.types import AdapterLoaded, Cancel, Event, GrammarSpec, Job, ModelInfo, Submit
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 _LARGE_PROMPT = 32 * 1024  # characters
 
 
-def _are_large(prompts: Sequence[Prompt]) -> bool:
-    """A template may write any part of a chat: tools, calls, thoughts, variables. Counting stops at the limit."""
+def _size_of(prompts: Sequence[Prompt]) -> int:
+    """Characters in all that a template may write: tools, calls, thoughts. Counting stops past `_LARGE_PROMPT`."""
     size = sum(len(prompt) for prompt in prompts if not isinstance(prompt, Chat))
     waiting: list[Any] = [prompt for prompt in prompts if isinstance(prompt, Chat)]
     while waiting and size <= _LARGE_PROMPT:
@@ -43,10 +43,12 @@ def _are_large(prompts: Sequence[Prompt]) -> bool:
             size += len(value)
         elif isinstance(value, dict | list | tuple) and (size := size + 8 * len(value)) <= _LARGE_PROMPT:
             waiting += [*value, *value.values()] if isinstance(value, dict) else value
-    return size > _LARGE_PROMPT
+    return size
 
 
 class State(StrEnum):
+    """Where a model is in its life, which is what the probes report."""
+
     LOADING = "loading"
     READY = "ready"
     DRAINING = "draining"
@@ -54,21 +56,22 @@ class State(StrEnum):
 
 
 class Service:
+    """Turns requests into jobs for one engine, and hands the engine's outputs to their generations."""
+
     info: ModelInfo  # these two are set once it has loaded
     prompts: Prompts
 
     def __init__(self, name: str, config: Config) -> None:
         self.name, self.config = name, config
         self.state = State.LOADING
-        self.adapters = AdapterStore(config, self._send)
-        self.metrics = Metrics(name, config.max_adapters if config.serves_adapters else 0, self.adapters.names_of)
+        self._engine = EngineProcess(config.step_timeout, self._on_event, self._on_death)
+        self.adapters = AdapterStore(config, self._engine.send)
+        self.metrics = Metrics(name, config.max_adapters if config.serves_adapters else 0, self.adapters.residency)
         self._operator_defaults = validate.operator_defaults(config)
-        self._engine = EngineProcess(config.engine(), config.step_timeout, self._on_event, self._on_death)
         self._job_ids = itertools.count()
         self._jobs: dict[int, Generation] = {}
-        self._preparing = 0  # sequences that have a place, and are not yet with the engine
-        # Huge prompts wait for each other, and never in front of ordinary ones.
-        self._lanes = ThreadPoolExecutor(2, "tokenize"), ThreadPoolExecutor(1, "tokenize-large")
+        self._preparing = 0  # sequences that count against the queue, but are not yet with the engine
+        self._tokenizers = Pool("tokenize", 2, huge=_LARGE_PROMPT)
 
     @property
     def ready(self) -> bool:
@@ -82,11 +85,11 @@ class Service:
         """Load the model, or raise `StartupError`."""
         try:
             await self._engine.spawn()  # it imports torch while the files are fetched
-            folder = str(await asyncio.to_thread(fetch_model, self.config))
-            loading = asyncio.ensure_future(asyncio.to_thread(load_tokenizer, folder, self.config))
+            folder = str(await SHARED.run(fetch_model, self.config))
+            loading = asyncio.ensure_future(SHARED.run(load_tokenizer, folder, self.config))
             loading.add_done_callback(lambda done: done.cancelled() or done.exception())
-            self.info = self.metrics.info = await self._engine.load(folder)
-            await asyncio.to_thread(self._prepare_text, await loading)
+            self.info = self.metrics.info = await self._engine.load(replace(self.config.engine(), model_id=folder))
+            await SHARED.run(self._prepare_text, await loading)
             await self.adapters.start(self.info)
         except BaseException:
             self.state = State.FAILED
@@ -132,7 +135,7 @@ class Service:
     async def _off_loop(self, prompts: Sequence[Prompt], work: Callable[[], T]) -> T:
         if not (self._preparing and self.state is State.DRAINING):
             self.require_ready()
-        return await asyncio.get_running_loop().run_in_executor(self._lanes[_are_large(prompts)], work)
+        return await self._tokenizers.run(work, size=_size_of(prompts))
 
     async def generate(self, request: Request) -> Generation:
         """Queue every choice or none. The caller must `close` the result if it stops reading."""
@@ -156,11 +159,12 @@ class Service:
             raise
 
     async def _admit(self, request: Request, arrived: float) -> Generation:
+        config, vocabulary = self.config, self.prompts.vocabulary
         layers = (self._operator_defaults, request.defaults, self._model_defaults, request.fallbacks)
         parameters = validate.merged(request.parameters, *layers, Parameters(seed=secrets.randbits(53)))
         prompts = await self._off_loop(request.prompts, lambda: self._encode(request, parameters))
         samplings = [validate.sampling_for(parameters, request.parameters, len(p.ids), self.info) for p in prompts]
-        validate.check_scoring(parameters, sum(len(prompt.ids) for prompt in prompts), self.config)
+        validate.check_scoring(parameters, sum(len(prompt.ids) for prompt in prompts), config)
         grammars: list[GrammarSpec | None] = []
         for index, prompt in enumerate(prompts):
             # Even finding a cached grammar reads its whole schema, so a batch of texts asks once.
@@ -182,26 +186,15 @@ class Service:
                     lease.key if lease else None,
                     request.cache_salt or "",
                 )
-                choices.append(Choice(len(choices), job, prompt, request, parameters, self.prompts.vocabulary))
-        generation = Generation(
-            self.name,
-            request,
-            parameters,
-            choices,
-            self.prompts.vocabulary,
-            self.metrics,
-            arrived,
-            self.config.max_unread_tokens,
-            self._release,
-        )
-        generation.outputs = [""] * len(choices) if self.config.log_text else None
-        left = arrived + self.config.request_timeout - time.monotonic()
+                choices.append(Choice(len(choices), job, prompt, request, parameters, vocabulary))
+        generation = Generation(request, parameters, choices, vocabulary, config, self.metrics, arrived, self._release)
+        left = arrived + config.request_timeout - time.monotonic()
         deadline = asyncio.get_running_loop().call_later(left, lambda: generation.close(self._too_late()))
         generation.ended.add_done_callback(lambda _: deadline.cancel())
         if lease is not None:
             generation.ended.add_done_callback(lambda _: lease.release())
         self._jobs |= {choice.job.id: generation for choice in choices}
-        self._send(Submit([choice.job for choice in choices]))
+        self._engine.send(Submit([choice.job for choice in choices]))
         if not self._engine.running:
             generation.close(stopped := Unavailable(f"the model {self.name} has stopped"))
             raise stopped
@@ -225,21 +218,14 @@ class Service:
     def _too_late(self) -> RequestError:
         return DeadlineExceeded(f"the request took more than {self.config.request_timeout:g} s (--request_timeout)")
 
-    def _send(self, command: Command) -> None:
-        if isinstance(command, DropAdapter):
-            self.metrics.resident_adapters.pop(command.key, None)
-        self._engine.send(command)
-
     def _release(self, ids: list[int]) -> None:
         for job_id in ids:
             del self._jobs[job_id]
-        self._send(Cancel(ids))
+        self._engine.send(Cancel(ids))
 
     def _on_event(self, event: Event) -> None:
         if isinstance(event, AdapterLoaded):
-            if event.error is None:
-                self.metrics.resident_adapters[event.key] = event.nbytes
-            return self.adapters.on_loaded(event)
+            return self.adapters.residency.on_loaded(event)
         self.metrics.stats, now = event.stats, time.monotonic()
         for output in event.outputs:
             if (generation := self._jobs.get(output.id)) is not None:
@@ -255,6 +241,6 @@ class Service:
         self._fail_all(Unavailable(f"the engine {reason}"))
 
     def _fail_all(self, error: RequestError) -> None:
-        self.adapters.fail(error)
+        self.adapters.residency.fail(error)
         for generation in set(self._jobs.values()):
             generation.close(error)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from kserve_llm.config import Config
 from kserve_llm.errors import GenerationFailed, RequestError
 from kserve_llm.parameters import Parameters
 from kserve_llm.service.choice import Choice
@@ -13,6 +14,7 @@ from kserve_llm.service.metrics import Metrics
 from kserve_llm.service.request import Chunk, PromptDetails, Reply, Request, ToolCall
 from kserve_llm.service.text.detokenize import describe
 from kserve_llm.service.text.vocabulary import Vocabulary
+from kserve_llm.system.threads import SHARED
 from kserve_llm.types import Output, Start
 
 _CHUNKS_A_TURN = 256  # a reader that is far behind catches up without holding the event loop
@@ -20,49 +22,46 @@ _CHUNKS_A_TURN = 256  # a reader that is far behind catches up without holding t
 
 @dataclass(slots=True)
 class Timings:
-    """In seconds. The first three add up to the total."""
+    """Where a request's time went, in seconds. The first three add up to the total."""
 
     validation: float
     queue: float
     inference: float
     total: float
-    first_token: float
     per_token: float
 
 
 class Generation:
-    """Iterate for lists of the chunks that are ready. That raises `RequestError` if it fails."""
+    """A running request. Iterating gives lists of the chunks that are ready, and raises `RequestError` if it fails."""
 
     def __init__(
         self,
-        model: str,
         request: Request,
         parameters: Parameters,
         choices: list[Choice],
         vocabulary: Vocabulary,
+        config: Config,
         metrics: Metrics,
         arrived: float,
-        max_unread: int,
         release: Callable[[list[int]], None],
     ) -> None:
-        self.model, self.request, self.choices = model, request, choices
+        self.model, self.request, self.choices = metrics.model, request, choices
         self.parameters = parameters  # with the defaults and the seed filled in
         self.prompt_tokens = sum(len(choice.prompt.ids) for choice in choices[:: request.n])
         self.cached_tokens = 0
         self.error: RequestError | None = None
-        self.outputs: list[str] | None = None  # each choice's text, kept where it is to be logged
+        self.outputs = [""] * len(choices) if config.log_text else None  # each choice's text, for the log
         self.ended = asyncio.get_running_loop().create_future()  # the engine has nothing more to do for it
         self._vocabulary, self._metrics, self._release = vocabulary, metrics, release
         self._live = {choice.job.id: choice for choice in choices}
         self._chunks: list[Chunk] = []
-        self._max_unread = max_unread * len(choices)
-        self._waiter: asyncio.Future[None] | None = None
+        self._max_unread = config.max_unread_tokens * len(choices)
+        self._news = asyncio.Event()
         self._describes = request.describe_prompt or parameters.prompt_logprobs is not None
         self._starts: dict[int, Start] = {}  # by prompt
-        self._details: dict[int, asyncio.Future[PromptDetails]] = {}
+        self._details: dict[int, PromptDetails] = {}
         self._opened: set[int] = set()  # choices whose first chunk was read
-        self._arrived, self._queued = arrived, time.monotonic()
-        self._first_token = self._ended_at = 0.0
+        self._arrived, self._queued, self._ended_at = arrived, time.monotonic(), 0.0
         self._last_token: dict[int, float] = {}
 
     @property
@@ -78,21 +77,22 @@ class Generation:
         spent = end - self._queued
         queue = min([spent, *(start.queue_seconds for start in self._starts.values())])
         per_token = (spent - queue) / max(1, *(choice.tokens for choice in self.choices))
-        first_token = (self._first_token or end) - self._arrived
-        return Timings(self._queued - self._arrived, queue, spent - queue, end - self._arrived, first_token, per_token)
+        return Timings(self._queued - self._arrived, queue, spent - queue, end - self._arrived, per_token)
 
     def deliver(self, output: Output, now: float) -> None:
         choice = self._live[output.id]
         if output.error is not None:
             return self.close(GenerationFailed(output.error))
         if output.start is not None:
-            self._first_token = self._first_token or now
-            self._metrics.started(output.start.queue_seconds, now - self._arrived)
+            self._metrics.queue_seconds.observe(output.start.queue_seconds)
+            self._metrics.first_token_seconds.observe(now - self._arrived)
             if choice.job.choice == 0:
                 self._starts[choice.index // self.request.n] = output.start
                 self.cached_tokens += output.start.cached_tokens
         chunks = choice.read(output)
-        self._metrics.delivered(len(chunks) if output.tokens else 0, now - self._last_token.get(output.id, now))
+        self._metrics.generated_tokens += len(chunks) if output.tokens else 0
+        if output.id in self._last_token:
+            self._metrics.gap_seconds.observe(now - self._last_token[output.id])
         self._last_token[output.id] = now
         self._chunks += chunks
         if self.outputs is not None:
@@ -106,7 +106,7 @@ class Generation:
         elif len(self._chunks) > self._max_unread:
             self._chunks = []
             self.close(GenerationFailed(f"the client fell {self._max_unread} tokens behind (--max_unread_tokens)"))
-        self._wake()
+        self._news.set()
 
     def close(self, error: RequestError | None = None) -> None:
         """Stop whatever still runs. Chunks that were made stay readable, and `error` follows them."""
@@ -119,13 +119,10 @@ class Generation:
                 self._metrics.finished("error" if error else "cancelled")
             self._release(list(self._live))
             self._live = {}
-        self._metrics.ended(self.prompt_tokens, self._ended_at - self._arrived)
+        self._metrics.prompt_tokens.inc(self.prompt_tokens)
+        self._metrics.request_seconds.observe(self._ended_at - self._arrived)
         self.ended.set_result(None)
-        self._wake()
-
-    def _wake(self) -> None:
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
+        self._news.set()
 
     def __aiter__(self) -> "Generation":
         return self
@@ -136,13 +133,13 @@ class Generation:
         while not (chunks := self._take()):
             if self.ended.done():
                 raise self.error or StopAsyncIteration
-            self._waiter = asyncio.get_running_loop().create_future()
-            await self._waiter
+            self._news.clear()
+            await self._news.wait()
         if self._describes:
             for chunk in chunks:
                 if chunk.index not in self._opened:
                     self._opened.add(chunk.index)
-                    chunk.prompt = await self._prompt_details(chunk.index // self.request.n)
+                    chunk.prompt = await SHARED.run(self._prompt_details, chunk.index // self.request.n)
         return chunks
 
     def _take(self) -> list[Chunk]:
@@ -154,14 +151,12 @@ class Generation:
         self._chunks = ready[_CHUNKS_A_TURN:] + held
         return ready[:_CHUNKS_A_TURN]
 
-    def _prompt_details(self, number: int) -> asyncio.Future[PromptDetails]:
-        def build() -> PromptDetails:
+    def _prompt_details(self, number: int) -> PromptDetails:
+        if number not in self._details:
             prompt = self.choices[number * self.request.n].prompt
             tokens = describe(self._vocabulary, prompt.ids, self._starts[number].prompt)
-            return PromptDetails("".join(each.text for each in tokens) if prompt.text is None else prompt.text, tokens)
-
-        if number not in self._details:
-            self._details[number] = asyncio.get_running_loop().run_in_executor(None, build)
+            text = "".join(each.text for each in tokens) if prompt.text is None else prompt.text
+            self._details[number] = PromptDetails(text, tokens)
         return self._details[number]
 
 

@@ -1,13 +1,14 @@
 """Prometheus series. Labels hold the operator's names and fixed words, never a client's text."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from prometheus_client import REGISTRY, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from kserve_llm.errors import RequestError
+from kserve_llm.service.adapters.residency import Residency
 from kserve_llm.types import BLOCK_SIZE, FinishReason, ModelInfo, Stats
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -32,16 +33,15 @@ _TOTALS = {
 class Metrics:
     """One model's series."""
 
-    def __init__(self, model: str, max_adapters: int, adapter_names: Callable[[Iterable[str]], list[str]]) -> None:
-        self.model, self.max_adapters, self.adapter_names = model, max_adapters, adapter_names
+    def __init__(self, model: str, max_adapters: int, residency: Residency) -> None:
+        self.model, self.max_adapters, self._residency = model, max_adapters, residency
         self.info: ModelInfo | None = None
         self.stats = Stats()
-        self.resident_adapters: dict[str, int] = {}  # bytes, by key
         self.generated_tokens = 0
-        self._gap = _GAP.labels(model)
         # A series that starts at zero lets `rate` see its first event.
-        for series in (_QUEUE, _FIRST, _TOTAL, _PROMPT):
-            series.labels(model)
+        self.queue_seconds, self.first_token_seconds = _QUEUE.labels(model), _FIRST.labels(model)
+        self.gap_seconds, self.request_seconds = _GAP.labels(model), _TOTAL.labels(model)
+        self.prompt_tokens = _PROMPT.labels(model)
         for reason in (*FinishReason, "cancelled", "error"):
             _FINISHED.labels(model, reason)
         kinds: list[type[RequestError]] = [RequestError, *RequestError.__subclasses__()]
@@ -49,21 +49,8 @@ class Metrics:
             _ERRORS.labels(model, kind.error_type)
         _COLLECTOR.models[model] = self
 
-    def started(self, queue_seconds: float, first_token_seconds: float) -> None:
-        _QUEUE.labels(self.model).observe(queue_seconds)
-        _FIRST.labels(self.model).observe(first_token_seconds)
-
-    def delivered(self, tokens: int, gap: float) -> None:
-        self.generated_tokens += tokens
-        if gap:
-            self._gap.observe(gap)
-
     def finished(self, reason: str) -> None:
         _FINISHED.labels(self.model, reason).inc()
-
-    def ended(self, prompt_tokens: int, seconds: float) -> None:
-        _PROMPT.labels(self.model).inc(prompt_tokens)
-        _TOTAL.labels(self.model).observe(seconds)
 
     def failed(self, error: RequestError) -> None:
         """Called where a request is logged, as only the wire sees every error."""
@@ -79,20 +66,20 @@ class Metrics:
         yield "vllm:cache_config_info", "The KV cache's shape.", 1, cache
         adapters = {
             "max_lora": str(self.max_adapters),
-            "running_lora_adapters": ",".join(self.adapter_names(stats.running_adapters)),
-            "waiting_lora_adapters": ",".join(self.adapter_names(stats.waiting_adapters)),
+            "running_lora_adapters": ",".join(self._residency.names_of(stats.running_adapters)),
+            "waiting_lora_adapters": ",".join(self._residency.names_of(stats.waiting_adapters)),
         }
         yield "vllm:lora_requests_info", "Adapters in use. The value is the time.", time.time(), adapters
-        resident = self.resident_adapters
+        resident = self._residency.loaded_sizes()
         yield "kserve_llm_resident_adapters", "Adapters in memory.", len(resident), {}
-        yield "kserve_llm_resident_adapter_bytes", "Memory that adapters hold.", sum(resident.values()), {}
+        yield "kserve_llm_resident_adapter_bytes", "Memory that adapters hold.", sum(resident), {}
         yield "kserve_llm_generated_tokens_total", "Tokens in replies.", self.generated_tokens, {}
         for name, text in _TOTALS.items():
             yield f"kserve_llm_{name}_total", text, getattr(stats, name), {}
 
 
 class _EngineCollector(Collector):
-    """Reads at scrape time, so that a step costs no updates and a changed label leaves no old series."""
+    """Reads each engine's state at scrape time, so a step costs no updates and a changed label leaves no series."""
 
     def __init__(self) -> None:
         self.models: dict[str, Metrics] = {}

@@ -15,13 +15,15 @@ _FLOATS = {"F16": ("float16", 2), "BF16": ("bfloat16", 2), "F32": ("float32", 4)
 _LARGEST_HEADER = 16 * 2**20
 
 
-class Stored(NamedTuple):
+class TensorEntry(NamedTuple):
+    """A tensor's type, shape and position in the file."""
+
     dtype: str  # torch's name for it
     shape: tuple[int, ...]
     offset: int  # from the start of the file
 
 
-def read_header(stream: BinaryIO, size: int) -> dict[str, Stored]:
+def read_header(stream: BinaryIO, size: int) -> dict[str, TensorEntry]:
     """Checks that the tensors fill exactly the file's `size` bytes."""
     prefix = stream.read(8)
     length = int.from_bytes(prefix, "little")
@@ -41,7 +43,7 @@ def read_header(stream: BinaryIO, size: int) -> dict[str, Stored]:
             (dtype, width), shape = _FLOATS[entry["dtype"]], tuple(entry["shape"])
             if not all(type(extent) is int and extent > 0 for extent in shape):
                 raise InvalidRequest(f"the tensor {excerpt(name, 200)} is empty: gather sharded weights before saving")
-            tensors[name] = Stored(dtype, shape, end)
+            tensors[name] = TensorEntry(dtype, shape, end)
             end += math.prod(shape) * width
             if [8 + length + offset for offset in entry["data_offsets"]] != [tensors[name].offset, end]:
                 raise ValueError(name)

@@ -1,8 +1,6 @@
 """Find a model's files: in a folder, on the hub, or in KServe's storage. This imports no torch."""
 
 import atexit
-import codecs
-import json
 import re
 import shutil
 import tempfile
@@ -11,6 +9,7 @@ from typing import Any
 
 from kserve_llm.config import EngineConfig
 from kserve_llm.errors import StartupError
+from kserve_llm.storage.text import decode, is_plain_utf8, json_object
 
 _SAFE, _PICKLED = "model.safetensors", "pytorch_model.bin"
 _INDEX = ".index.json"
@@ -31,19 +30,18 @@ def fetch_model(config: EngineConfig) -> Path:
             raise StartupError(f"{source} is not a folder: give --model_id a hub name or the model's folder")
         if not (folder / "config.json").is_file():
             raise StartupError(f"{source} has no config.json, so it is not a model in transformers' format")
-        return _without_byte_order_marks(folder.absolute())
+        return _as_utf8(folder.absolute())
     except OSError as error:
         raise StartupError(f"cannot read {source}: {one_line(error)}") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise StartupError(f"{path} is not readable JSON: {one_line(error)}") from None
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} must hold a JSON object")
-    return content
+        return json_object(path.read_bytes())
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise StartupError(f"{path} {error}") from None
 
 
 def weight_files(folder: Path, allow_pickle: bool) -> list[Path]:
@@ -147,24 +145,15 @@ def _from_storage(uri: str) -> Path:
         raise StartupError(f"downloading the {scheme}:// model failed: {reason}") from None
 
 
-def _without_byte_order_marks(folder: Path) -> Path:
-    """transformers cannot read a file that starts with one, so such a folder is served through a clean mirror."""
-
-    def is_marked(file: Path) -> bool:
-        if not (_SMALL_FILE.fullmatch(file.name) and file.is_file()):
-            return False
-        with file.open("rb") as stream:
-            return stream.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-
-    marked = set(filter(is_marked, folder.iterdir()))
-    if not marked:
+def _as_utf8(folder: Path) -> Path:
+    """transformers reads only UTF-8 with no BOM, so a folder with other text is served through a clean mirror."""
+    texts = [file for file in folder.iterdir() if file.suffix in (".json", ".txt", ".jinja") and file.is_file()]
+    if not (others := [file for file in texts if not is_plain_utf8(file)]):
         return folder
     mirror = _scratch_folder()
     for file in folder.iterdir():
-        if file in marked:
-            content = file.read_bytes()
-            text = content.decode("utf-8-sig" if content.startswith(codecs.BOM_UTF8) else "utf-16", "replace")
-            (mirror / file.name).write_bytes(text.encode())
+        if file in others:
+            (mirror / file.name).write_bytes(decode(file.read_bytes(), "replace").encode())
         else:
             (mirror / file.name).symlink_to(file)
     return mirror

@@ -12,6 +12,11 @@ def decode(raw: bytes, errors: str = "strict") -> str:
     return raw.decode(json.detect_encoding(raw), errors)
 
 
+def is_plain_utf8(file: Path) -> bool:
+    with file.open("rb") as stream:
+        return json.detect_encoding(stream.read(4)) == "utf-8"
+
+
 def json_object(raw: bytes) -> dict[str, Any]:
     """Raises `ValueError`, with a message that continues the file's name."""
     try:

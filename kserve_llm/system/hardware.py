@@ -14,8 +14,8 @@ def cpu_count(root: Path = _ROOT) -> int:
     """A fractional quota is rounded down: a throttled thread would hold up all the others."""
     counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     for group in _cgroups(root, "cpu"):
-        words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
-        if len(words) == 2 and words[0].isdigit():
+        quota = _text(group / "cpu.max") or f"{_text(group / 'cpu.cfs_quota_us')} {_text(group / 'cpu.cfs_period_us')}"
+        if len(words := quota.split()) == 2 and words[0].isdigit():
             counts.append(int(words[0]) // int(words[1]))
     return max(1, min(counts))
 
@@ -56,10 +56,6 @@ def _text(file: Path) -> str:
         return file.read_text()
     except OSError:
         return ""
-
-
-def _words(file: Path) -> list[str]:
-    return _text(file).split()
 
 
 def _number(file: Path) -> int | None:

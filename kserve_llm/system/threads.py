@@ -21,9 +21,9 @@ class Pool:
     it never waits in front of ordinary work, and does not multiply in memory.
     """
 
-    def __init__(self, name: str, threads: int = 1, *, inline: int = -1, huge: float = math.inf) -> None:
+    def __init__(self, name: str, threads: int | None = 1, *, inline: int = -1, huge: float = math.inf) -> None:
         self._inline, self._huge = inline, huge
-        self._executors = ThreadPoolExecutor(threads, name), ThreadPoolExecutor(1, f"{name}-huge")
+        self._executors = ThreadPoolExecutor(threads, name) if threads else None, ThreadPoolExecutor(1, f"{name}-huge")
 
     async def run(self, work: Callable[[*Args], T], *args: *Args, size: int = 0) -> T:
         if size <= self._inline:
@@ -31,7 +31,7 @@ class Pool:
         return await asyncio.get_running_loop().run_in_executor(self._executors[size > self._huge], work, *args)
 
 
-FILES = Pool("files", 8)  # for short looks at the file system, and for starting up
+SHARED = Pool("shared", None)  # the loop's own threads (--max_asyncio_workers), for files and other short work
 
 
 class SingleFlight(Generic[T]):

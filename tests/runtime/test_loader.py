@@ -104,7 +104,7 @@ def test_folder_loads_and_is_not_left_mapped(folder, expected, change, settings)
 REFUSALS = {
     "has no config.json": lambda folder: (folder / "config.json").unlink(),
     "is not a folder": shutil.rmtree,
-    "config.json is not readable JSON": write("config.json", b"{,}"),
+    "config.json is not plain JSON": write("config.json", b"{,}"),
     "generation_config.json must hold a JSON object": write("generation_config.json", b"[]"),
     "eos_token_id must be an integer": write("generation_config.json", b'{"eos_token_id": "</s>"}'),
     "has no model_type": write("config.json", b"{}"),

@@ -8,7 +8,7 @@ from kserve_llm.config import Config, parse_size
 from kserve_llm.errors import InvalidRequest, StartupError
 from kserve_llm.parameters import Parameters
 from kserve_llm.service import validate
-from kserve_llm.service.generate import _are_large
+from kserve_llm.service.generate import _LARGE_PROMPT, _size_of
 from kserve_llm.service.request import Chat, Message, Tool, ToolCall
 
 INFO = SimpleNamespace(max_model_len=100, num_blocks=50)
@@ -69,7 +69,7 @@ def test_every_part_of_a_chat_counts_towards_the_lane_of_large_prompts(text):
         Chat(messages=[], tools=[Tool("a", parameters={"properties": {text: {}}})]),
         Chat(messages=[], template_kwargs={"documents": [*text]}),
     ]
-    assert [_are_large([prompt]) for prompt in prompts] == [len(text) > 100] * len(prompts)
+    assert [_size_of([prompt]) > _LARGE_PROMPT for prompt in prompts] == [len(text) > 100] * len(prompts)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])

@@ -1,109 +1,80 @@
 """The server's handle on the engine's process. A thread would not do: each torch call would wait for the GIL."""
 
 import asyncio
+import contextlib
 import logging
-import os
-import pickle
-import socket
-import subprocess
-import sys
-import time
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
 
 from kserve_llm.config import EngineConfig
-from kserve_llm.engine.process.channel import HEADER, HEARTBEAT, LogLine, frame
+from kserve_llm.engine.process import worker
 from kserve_llm.errors import StartupError
+from kserve_llm.system.process import Child, frame, receive
 from kserve_llm.types import Command, Event, ModelInfo
 
 
-class EngineProcess(asyncio.Protocol):
-    def __init__(
-        self,
-        config: EngineConfig,
-        step_timeout: float,
-        on_event: Callable[[Event], None],
-        on_death: Callable[[str], None],
-    ) -> None:
-        self._config, self._step_timeout = config, step_timeout
-        self._on_event, self._on_death = on_event, on_death
-        self._process: subprocess.Popen[bytes] | None = None
-        self._buffer = bytearray()
-        self._heard = 0.0
+class EngineProcess:
+    """Starts the engine, sends it commands, passes on its events, and notices when it dies or hangs."""
+
+    def __init__(self, step_timeout: float, on_event: Callable[[Event], None], on_death: Callable[[str], None]) -> None:
+        self._step_timeout, self._on_event, self._on_death = step_timeout, on_event, on_death
+        self._silence = 0.0  # seconds since its last message
         self.running = False
 
     async def spawn(self) -> None:
-        loop = asyncio.get_running_loop()
-        ours, theirs = socket.socketpair()
-        with theirs:
-            # Not multiprocessing, which would run the user's main script, and kserve with it, a second time.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "kserve_llm.engine.process.worker", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            )
-        self._loaded: asyncio.Future[ModelInfo | StartupError] = loop.create_future()
-        self._transport, _ = await loop.create_unix_connection(lambda: self, sock=ours)
+        self._process = Child(worker.__name__)
+        self._loaded: asyncio.Future[ModelInfo | StartupError] = asyncio.Future()
+        reader, self._writer = await asyncio.open_unix_connection(sock=self._process.channels[0].socket)
+        self._listening = asyncio.create_task(self._listen(reader))
         self.running = True
 
-    async def load(self, folder: str) -> ModelInfo:
-        self.send(replace(self._config, model_id=folder))
-        outcome = await self._loaded
-        if isinstance(outcome, StartupError):
+    async def load(self, config: EngineConfig) -> ModelInfo:
+        self.send(config)
+        if isinstance(outcome := await self._loaded, StartupError):
             raise outcome
         self._watch()
         return outcome
 
     def send(self, command: Command | EngineConfig) -> None:
         if self.running:
-            self._transport.write(frame(command))
+            self._writer.write(frame(command))
 
     def kill(self) -> None:
         """It holds nothing that needs saving."""
         if self.running:
             self.running = False
-            self._transport.abort()
-            self._settle(StartupError("the server was stopped while the model loaded"))
-        if self._process is not None:
+            self._writer.transport.abort()
             self._process.kill()
+            self._end_loading(StartupError("the server was stopped while the model loaded"))
 
-    def data_received(self, data: bytes) -> None:
-        self._heard = time.monotonic()
-        self._buffer += data
-        while len(self._buffer) >= HEADER.size:
-            end = HEADER.size + HEADER.unpack_from(self._buffer)[0]
-            if len(self._buffer) < end:
-                return
-            message: Any = pickle.loads(self._buffer[HEADER.size : end])
-            del self._buffer[:end]
-            if isinstance(message, LogLine):
-                logging.getLogger(message.logger).log(message.level, "%s", message.message)
-            elif isinstance(message, ModelInfo | StartupError):
-                self._settle(message)
-            else:
-                self._on_event(message)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        if not self.running:
-            return
-        if self._loaded.done():
-            return self._died("died")
-        self._settle(StartupError("the engine died while loading, as it does when the system runs out of memory"))
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        try:
+            while self.running:
+                message, self._silence = await receive(reader), 0.0
+                if isinstance(message, logging.LogRecord):
+                    logging.getLogger(message.name).log(message.levelno, "%s", message.msg)
+                elif isinstance(message, ModelInfo | StartupError):
+                    self._end_loading(message)
+                else:
+                    self._on_event(message)
+        except Exception as error:
+            if not isinstance(error, EOFError | ConnectionError):
+                worker.logger.exception("A message of the engine could not be handled")
+        if self.running and self._loaded.done():
+            self._died("died")
+        self._end_loading(StartupError("the engine died while loading, as it does when the system runs out of memory"))
         self.kill()
 
-    def _settle(self, outcome: ModelInfo | StartupError) -> None:
-        if not self._loaded.done():
+    def _end_loading(self, outcome: ModelInfo | StartupError) -> None:
+        with contextlib.suppress(asyncio.InvalidStateError):  # only the first outcome counts
             self._loaded.set_result(outcome)
 
-    def _watch(self, silent: float = 0.0, heard: float = 0.0) -> None:
+    def _watch(self) -> None:
         """Counts its own ticks, so that a pause of this process is not blamed on the engine."""
-        silent = silent + HEARTBEAT if heard == self._heard else 0.0
-        if self.running and silent > self._step_timeout + HEARTBEAT:
+        if self.running and self._silence > self._step_timeout + 2 * worker.HEARTBEAT:
             self._died(f"hung for more than {self._step_timeout:g} s (--step_timeout)")
         elif self.running:
-            asyncio.get_running_loop().call_later(HEARTBEAT, self._watch, silent, self._heard)
+            self._silence += worker.HEARTBEAT
+            asyncio.get_running_loop().call_later(worker.HEARTBEAT, self._watch)
 
     def _died(self, reason: str) -> None:
         self.kill()

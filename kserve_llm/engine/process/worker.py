@@ -1,74 +1,49 @@
-"""The engine's process. It lives exactly as long as its socket to the server."""
+"""The engine's process."""
 
 import contextlib
 import gc
 import logging
 import os
-import pickle
 import queue
-import signal
-import socket
-import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, NoReturn
+from logging.handlers import QueueHandler
+from types import SimpleNamespace
+from typing import Any, NoReturn
 
-from kserve_llm.engine.process.channel import HEADER, HEARTBEAT, LogLine, frame
 from kserve_llm.errors import InvalidRequest, StartupError
 from kserve_llm.system.hardware import return_freed_memory
+from kserve_llm.system.process import Channel, attach
 from kserve_llm.types import AdapterLoaded, Cancel, DropAdapter, LoadAdapter, Step, Submit
 
 logger = logging.getLogger("kserve_llm.engine")
+HEARTBEAT = 0.5  # seconds: an idle engine reports this often, so that silence means a hang
 _GRAMMAR_POLL = 0.002  # seconds between looks, while every sequence waits for its grammar
 
 
-class _Prepared(NamedTuple):
-    key: str
-    outcome: Future[tuple[Any, int]]
-
-
-class Link(logging.Handler):
-    """The socket. It carries the log too, so that one process writes it, in one format."""
-
-    def __init__(self, descriptor: int) -> None:
-        super().__init__()
-        self._socket = socket.socket(fileno=descriptor)
-        self._socket.set_inheritable(False)
-        self._sending = threading.Lock()
-        self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        threading.Thread(target=self._read, daemon=True).start()
-
-    def send(self, message: Any) -> None:
-        with self._sending, contextlib.suppress(ConnectionError):
-            self._socket.sendall(frame(message))
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.send(LogLine(record.name, record.levelno, self.format(record)))
-
-    def _read(self) -> NoReturn:
-        stream = self._socket.makefile("rb")
-        try:
-            while header := stream.read(HEADER.size):
-                self.inbox.put(pickle.loads(stream.read(HEADER.unpack(header)[0])))
-        finally:
-            os._exit(0)  # even in the middle of a step that hangs
-
-
 class Worker:
-    def __init__(self, link: Link) -> None:
-        # Imported here, after the link has begun to watch for the server's end.
+    """Steps the engine, and between steps obeys the server's commands."""
+
+    def __init__(self, channel: Channel) -> None:
+        # These take seconds, and the server imports this module too.
         from kserve_llm.engine.loop import Engine
         from kserve_llm.runtime.start import load_runner
 
-        self._link, config = link, link.inbox.get()
+        self._channel, config = channel, channel.receive()
+        self._inbox = queue.SimpleQueue[Any]()
         self.engine = Engine(load_runner(config, logger.info), config)
         # Now, while no stream can be held up. A tokenizer that fails here fails each constrained request instead.
         with contextlib.suppress(Exception):
             self.engine.grammars.vocabulary()
         self._adapter_threads = ThreadPoolExecutor(2, "adapters")
 
+    def _listen(self) -> None:
+        for command in self._channel:
+            self._inbox.put(command)
+
     def serve(self) -> NoReturn:
-        engine, inbox = self.engine, self._link.inbox
+        threading.Thread(target=self._listen, daemon=True).start()
+        engine, inbox = self.engine, self._inbox
         return_freed_memory()
         gc.freeze()  # a full collection over torch's objects would pause every stream
         steps, wait = 0, HEARTBEAT
@@ -78,7 +53,7 @@ class Worker:
             for _ in range(inbox.qsize()):
                 self._handle(inbox.get())
             outputs, stats = engine.step() if engine.busy else [], engine.stats()
-            self._link.send(Step(outputs, stats))
+            self._channel.send(Step(outputs, stats))
             wait = HEARTBEAT if not engine.busy else 0 if outputs or stats.steps > steps else _GRAMMAR_POLL
             steps = stats.steps
 
@@ -91,11 +66,11 @@ class Worker:
                 self.engine.cancel(ids)
             case LoadAdapter(spec):
                 preparing = self._adapter_threads.submit(runner.prepare_adapter, spec)
-                preparing.add_done_callback(lambda outcome: self._link.inbox.put(_Prepared(spec.key, outcome)))
+                preparing.add_done_callback(lambda outcome: self._inbox.put((spec.key, outcome)))
             case DropAdapter(key):
                 runner.drop_adapter(key)
-            case _Prepared(key, outcome):
-                self._link.send(self._install(key, outcome))
+            case str(key), Future() as outcome:  # an adapter has been read
+                self._channel.send(self._install(key, outcome))
 
     def _install(self, key: str, outcome: Future[tuple[Any, int]]) -> AdapterLoaded:
         try:
@@ -110,22 +85,20 @@ class Worker:
 
 
 def main() -> NoReturn:
-    for stop in (signal.SIGINT, signal.SIGTERM):  # they may go to the whole group, and the server drains first
-        signal.signal(stop, signal.SIG_IGN)
-    link = Link(int(sys.argv[1]))
+    (channel,) = attach()
     package = logging.getLogger("kserve_llm")
-    package.addHandler(link)
+    package.addHandler(QueueHandler(SimpleNamespace(put_nowait=channel.send)))  # the server writes the whole log
     package.setLevel(logging.INFO)
     package.propagate = False
     try:
-        worker = Worker(link)
+        worker = Worker(channel)
     except StartupError as error:
-        link.send(error)
+        channel.send(error)
     except Exception as error:
         logger.exception("Loading failed")
-        link.send(StartupError(f"cannot load the model: {type(error).__name__}: {error}".splitlines()[0]))
+        channel.send(StartupError(f"cannot load the model: {type(error).__name__}: {error}".splitlines()[0]))
     else:
-        link.send(worker.engine.info)
+        channel.send(worker.engine.info)
         try:
             worker.serve()
         except Exception:

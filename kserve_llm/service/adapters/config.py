@@ -1,8 +1,6 @@
 """Read adapter_config.json with peft, and refuse every option that the engine does not reproduce."""
 
-import json
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
@@ -11,6 +9,7 @@ from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest, excerpt
 from kserve_llm.storage.adapter import CONFIG
 from kserve_llm.storage.model import one_line
+from kserve_llm.storage.text import json_object
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # These shape training or loading, and leave no trace in what saved weights compute.
@@ -20,10 +19,11 @@ _INERT = {
 }
 # The other initializations, such as PiSSA and LoftQ, change the base model's own weights.
 _CHOICES = {"task_type": ("CAUSAL_LM",), "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal")}
+_OFF: tuple[Any, ...] = (False, "", [], {})  # so an option of a newer peft is accepted while it is not used
 
 
 class _Options(BaseModel):
-    """What the engine reproduces. peft itself checks no types."""
+    """The options that the engine reproduces. peft itself checks no types."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, from_attributes=True)
 
@@ -45,16 +45,16 @@ def read_options(raw: bytes, config: Config) -> dict[str, Any]:
     """The options that matter, as JSON with every default filled in. The same meaning gives the same value."""
     from peft import LoraConfig
 
-    given = _parse(raw)
+    try:
+        given = {name: value for name, value in json_object(raw).items() if value is not None}
+    except ValueError as error:
+        raise InvalidRequest(f"{CONFIG} {error}") from None
     if given.get("peft_type") != "LORA":
         raise InvalidRequest(f"only LORA adapters are supported, but peft_type is {excerpt(given.get('peft_type'))}")
     _check_base(given.get("base_model_name_or_path"), config)
     defaults = LoraConfig().to_dict()
     for name, value in given.items():
-        # An option of a newer peft is taken to be off where it is false or empty.
-        usual: tuple[Any, ...] = _CHOICES.get(name) or (
-            (defaults[name],) if defaults.get(name) else (False, "", [], {})
-        )
+        usual = _CHOICES.get(name) or ((defaults[name],) if defaults.get(name) else _OFF)
         if name not in _INERT and name not in _Options.model_fields and value not in usual:
             hint = "" if name in defaults else ": peft does not know it, so remove it if it is only a note"
             raise InvalidRequest(f"the option {excerpt(name)} is {excerpt(value)}, which is not supported{hint}")
@@ -62,24 +62,12 @@ def read_options(raw: bytes, config: Config) -> dict[str, Any]:
         lora = LoraConfig(**{name: value for name, value in given.items() if name in _Options.model_fields})
         options = _Options.model_validate(lora).model_dump()
     except ValidationError as failure:
-        error = failure.errors()[0]
-        given_value, rule = excerpt(error["input"]), error["msg"].replace("Input should", "it must")
-        raise InvalidRequest(f"{CONFIG} has an invalid {error['loc'][0]}: {given_value}; {rule}") from None
+        first = failure.errors()[0]
+        rule = first["msg"].replace("Input should", "it must")
+        raise InvalidRequest(f"{CONFIG} has an invalid {first['loc'][0]}: {excerpt(first['input'])}; {rule}") from None
     except (ValueError, TypeError) as error:
         raise InvalidRequest(f"peft refuses {CONFIG}: {one_line(error)}") from None
     return {name: sorted(value) if isinstance(value, set) else value for name, value in options.items()}
-
-
-def _parse(raw: bytes) -> Mapping[str, Any]:
-    try:
-        content = json.loads(raw)  # in UTF-8, -16 or -32, with or without a BOM
-    except UnicodeError:
-        raise InvalidRequest(f"{CONFIG} is not UTF-8 or UTF-16 text: save it as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"{CONFIG} is not plain JSON, or is half-copied: {one_line(error, 120)}") from None
-    if not isinstance(content, dict):
-        raise InvalidRequest(f"{CONFIG} must hold a JSON object")
-    return {name: value for name, value in content.items() if value is not None}
 
 
 def _check_base(trained_on: object, config: Config) -> None:

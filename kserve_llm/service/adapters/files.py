@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.service.adapters.config import read_options
-from kserve_llm.service.adapters.sources import Place
+from kserve_llm.service.adapters.sources import Folder
 from kserve_llm.storage.adapter import CONFIG, WEIGHTS, read_header
 from kserve_llm.types import AdapterPart
 
@@ -19,22 +19,24 @@ _COARSEST_CLOCK = 2.0  # seconds between a file system's timestamps
 
 
 @dataclass(frozen=True, slots=True)
-class Contents:
+class AdapterFiles:
+    """What was read from an adapter's folder."""
+
     part: AdapterPart
-    values: int  # that will be resident
+    values: int  # numbers that will be resident
     signature: object  # None while the files are so new that another write could leave it the same
 
 
-def signature(place: Place, largest: int) -> tuple[tuple[int, int, int, int], ...]:
+def signature(folder: Folder, largest: int) -> tuple[tuple[int, int, int, int], ...]:
     """Changes when either file does."""
     found = []
     for name, limit in ((CONFIG, _LARGEST_CONFIG), (WEIGHTS, largest)):
-        if not place.holds(place.folder / name):
+        if not folder.allows(folder.path / name):
             raise InvalidRequest(f"{name} is a link that leads out of --adapter_dir")
         try:
-            status = os.stat(place.folder / name)
+            status = os.stat(folder.path / name)
         except FileNotFoundError:
-            pickled = name == WEIGHTS and os.path.lexists(place.folder / "adapter_model.bin")
+            pickled = name == WEIGHTS and os.path.lexists(folder.path / "adapter_model.bin")
             reason = "only safetensors load, as a pickle can run code" if pickled else "is it half-copied?"
             raise InvalidRequest(f"it has no {name}: {reason}") from None
         except OSError as error:
@@ -47,20 +49,20 @@ def signature(place: Place, largest: int) -> tuple[tuple[int, int, int, int], ..
     return tuple(found)
 
 
-def read_contents(place: Place, config: Config, largest: int) -> Contents:
-    now, before = time.time(), signature(place, largest)
+def read_files(folder: Folder, config: Config, largest: int) -> AdapterFiles:
+    now, before = time.time(), signature(folder, largest)
     try:
-        options = read_options((place.folder / CONFIG).read_bytes(), config)
-        with (place.folder / WEIGHTS).open("rb") as stream:
+        options = read_options((folder.path / CONFIG).read_bytes(), config)
+        with (folder.path / WEIGHTS).open("rb") as stream:
             tensors = read_header(stream, os.fstat(stream.fileno()).st_size)
             stream.seek(0)
             digest = hashlib.file_digest(stream, "sha256").hexdigest()
     except OSError as error:
         raise InvalidRequest(f"its files cannot be read: {error.strerror}") from None
-    if signature(place, largest) != before:
+    if signature(folder, largest) != before:
         raise InvalidRequest("its files changed while they were read: try again")
     # peft may add copies of the base model's own embeddings, which are not kept.
     saved = tuple(f"{module}.weight" for module in options["modules_to_save"] or ())
     values = sum(math.prod(each.shape) for name, each in tensors.items() if ".lora_" in name or name.endswith(saved))
     settled = all(abs(now - changed / 1e9) > _COARSEST_CLOCK for *_, changed in before)
-    return Contents(AdapterPart(str(place.folder), options, digest), values, before if settled else None)
+    return AdapterFiles(AdapterPart(str(folder.path), options, digest), values, before if settled else None)

@@ -3,7 +3,7 @@
 import asyncio
 import copy
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from kserve_llm.errors import InvalidRequest, RequestError
@@ -11,7 +11,7 @@ from kserve_llm.types import AdapterLoaded, AdapterSpec, Command, DropAdapter, L
 
 
 class Lease:
-    """Keeps an adapter resident."""
+    """A request's hold on an adapter, which keeps it resident."""
 
     def __init__(self, spec: AdapterSpec, name: str, estimate: int, end: Callable[["Lease"], None]) -> None:
         self.spec, self.key, self.name, self.estimate, self._end = spec, spec.key, name, estimate, end
@@ -20,13 +20,15 @@ class Lease:
     def release(self) -> None:
         self._end(self)
 
-    def settle(self, error: RequestError | None = None) -> None:
+    def resolve(self, error: RequestError | None = None) -> None:
         if not self.ready.done():
             self.ready.set_result(error)
 
 
 @dataclass(slots=True)
 class _Resident:
+    """An adapter that is in the engine's memory, or on its way there."""
+
     nbytes: int  # an estimate until it has loaded
     loaded: bool = False
     unwanted: bool = False  # leaves with its last lease
@@ -39,6 +41,8 @@ class _Resident:
 
 
 class Residency:
+    """Decides which adapters to load and to evict, within limits on their number and their bytes."""
+
     def __init__(self, send: Callable[[Command], None], max_count: int) -> None:
         self._send, self._max_count = send, max_count
         self.max_bytes = 0
@@ -60,8 +64,11 @@ class Residency:
             raise
         return lease
 
-    def names(self, key: str) -> set[str]:
-        return self._residents[key].names if key in self._residents else set()
+    def names_of(self, keys: Iterable[str]) -> list[str]:
+        return sorted({name for key in keys if key in self._residents for name in self._residents[key].names})
+
+    def loaded_sizes(self) -> list[int]:
+        return [each.nbytes for each in self._residents.values() if each.loaded]
 
     def loaded_names(self) -> set[str]:
         return {name for each in self._residents.values() if each.loaded and not each.unwanted for name in each.names}
@@ -82,13 +89,13 @@ class Residency:
         if error is not None:
             del self._residents[event.key]
         for lease in resident.leases:
-            lease.settle(None if error is None else InvalidRequest(error))
+            lease.resolve(None if error is None else InvalidRequest(error))
         self._advance()
 
     def fail(self, error: RequestError) -> None:
         self._failure = error
         for lease in (*self._waiting, *(lease for each in self._residents.values() for lease in each.leases)):
-            lease.settle(copy.copy(error))
+            lease.resolve(copy.copy(error))
         self._waiting.clear()
 
     def _release(self, lease: Lease) -> None:
@@ -134,7 +141,7 @@ class Residency:
         resident.names.add(lease.name)
         resident.unwanted = False
         if resident.loaded:
-            lease.settle()
+            lease.resolve()
 
     def _drop(self, key: str) -> None:
         del self._residents[key]

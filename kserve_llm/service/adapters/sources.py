@@ -16,40 +16,42 @@ _HUB_REPOSITORY = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _HUB_REVISION = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95}){0,3}", re.ASCII)
 
 
-class Place(NamedTuple):
+class Folder(NamedTuple):
     """A folder that holds an adapter, or its versions."""
 
-    folder: Path
-    fence: Path | None = None  # no link may lead out of it. None where the operator chose the folder
+    path: Path
+    root: Path | None = None  # no link may lead out of it. None where the operator chose the folder
 
-    def holds(self, path: Path) -> bool:
-        return self.fence is None or Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.fence))
+    def allows(self, path: Path) -> bool:
+        return self.root is None or Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.root))
 
-    def child(self, name: str) -> "Place":
-        return Place(self.folder / name, self.fence)
+    def child(self, name: str) -> "Folder":
+        return Folder(self.path / name, self.root)
 
     def children(self) -> list[str]:
         """In natural order, so that v10 follows v9."""
         try:
-            names = os.listdir(self.folder) if self.holds(self.folder) else []
+            names = os.listdir(self.path) if self.allows(self.path) else []
         except OSError:
             return []
         return sorted(filter(is_name, names), key=_natural_order)
 
     def is_adapter(self) -> bool:
-        return any(os.path.lexists(self.folder / mark) for mark in _MARKS) and self.holds(self.folder)
+        return any(os.path.lexists(self.path / mark) for mark in _MARKS) and self.allows(self.path)
 
-    def versions(self) -> dict[str | None, "Place"]:
+    def versions(self) -> dict[str | None, "Folder"]:
         """Oldest first. None stands for the folder itself, and there are none if it holds no adapter."""
         if self.is_adapter():
             return {None: self}
         return {name: self.child(name) for name in self.children() if self.child(name).is_adapter()}
 
 
-class Found(NamedTuple):
+class Adapter(NamedTuple):
+    """One version of a named adapter, and where its files are."""
+
     name: str
     version: str | None
-    place: Place
+    folder: Folder
 
 
 def is_name(text: str) -> bool:
@@ -68,10 +70,12 @@ def one_version(in_name: str | None, version: str | None) -> str | None:
 
 
 class Sources:
+    """Finds the folder that an adapter's name stands for."""
+
     def __init__(self, config: Config) -> None:
         self._patterns = config.allow_hub_adapters
         root = Path(config.adapter_dir).expanduser().absolute() if config.adapter_dir else None
-        self.directory = None if root is None else Place(root, root)
+        self.directory = None if root is None else Folder(root, root)
         self.preloads: dict[str, str] = {}
         for module in config.lora_modules:
             name, _, path = module.partition("=")
@@ -79,9 +83,9 @@ class Sources:
                 raise StartupError(f"--lora_modules takes name=path, each name once, got {module!r}")
             self.preloads[name] = path
         # The load routes change these.
-        self.named = {name: Place(Path(path).expanduser().absolute()) for name, path in self.preloads.items()}
+        self.named = {name: Folder(Path(path).expanduser().absolute()) for name, path in self.preloads.items()}
 
-    def find(self, name: str, version: str | None) -> Found | None:
+    def find(self, name: str, version: str | None) -> Adapter | None:
         """Among the server's own adapters."""
         if (versions := self._versions(name)) is None:
             name, _, in_name = name.rpartition("/")
@@ -94,25 +98,25 @@ class Sources:
             known = ", ".join(each or ONLY_VERSION for each in [*versions][-20:])
             message = f"the adapter {name} has no version {excerpt(version)}; it has {known}"
             raise NotFound(message, code="model_not_found")
-        return Found(name, version, versions[version])
+        return Adapter(name, version, versions[version])
 
     def listing(self) -> dict[str, list[str]]:
         names = sorted({*self.named, *(self.directory.children() if self.directory else ())}, key=_natural_order)
         found = {name: self._versions(name) for name in names}
         return {name: [each or ONLY_VERSION for each in versions] for name, versions in found.items() if versions}
 
-    def _versions(self, name: str) -> dict[str | None, Place] | None:
-        place = self.named.get(name)
-        if place is None and self.directory and is_name(name):
-            place = self.directory.child(name)
-        return (place.versions() or None) if place else None
+    def _versions(self, name: str) -> dict[str | None, Folder] | None:
+        folder = self.named.get(name)
+        if folder is None and self.directory and is_name(name):
+            folder = self.directory.child(name)
+        return (folder.versions() or None) if folder else None
 
-    def allowed_place(self, path: str) -> Place | None:
+    def allowed_folder(self, path: str) -> Folder | None:
         """For a path that a client gives: absolute, or relative to --adapter_dir."""
         if path in self.preloads.values():
-            return Place(Path(path).expanduser().absolute())
-        if self.directory and path.isprintable() and self.directory.holds((place := self.directory.child(path)).folder):
-            return place
+            return Folder(Path(path).expanduser().absolute())
+        if self.directory and path.isprintable() and self.directory.allows((folder := self.directory.child(path)).path):
+            return folder
         return None
 
     def on_hub(self, name: str, version: str | None) -> tuple[str, str | None] | None:
@@ -129,7 +133,7 @@ class Sources:
         return repository, None if revision == ONLY_VERSION else revision
 
 
-def download(repository: str, revision: str | None, largest: int) -> Place | None:
+def download(repository: str, revision: str | None, largest: int) -> Folder | None:
     """The two files that are needed, from one commit. None if there is no such repository."""
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
@@ -153,6 +157,6 @@ def download(repository: str, revision: str | None, largest: int) -> Place | Non
         raise InvalidRequest(f"{subject} cannot be served: it has no {file}{reason}") from None
     except Exception as error:  # the hub's HTTP library, and so its errors, differ between versions
         if isinstance(earlier := try_to_load_from_cache(repository, WEIGHTS, revision=revision), str):
-            return Place(Path(earlier).parent)
+            return Folder(Path(earlier).parent)
         raise Unavailable(f"{subject} could not be fetched from the hub ({type(error).__name__})") from None
-    return Place(folder)
+    return Folder(folder)

@@ -1,79 +1,59 @@
 """From an adapter's name to its weights in the engine. No file or network is touched on the event loop."""
 
-import asyncio
 import contextlib
 import hashlib
 import importlib
 import json
 import os
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Generic, NamedTuple, TypeVar
+from functools import partial
+from typing import NamedTuple
+
+from cachetools import LRUCache
 
 from kserve_llm.config import Config
-from kserve_llm.errors import (
-    Forbidden,
-    InvalidRequest,
-    NotFound,
-    Overloaded,
-    RequestError,
-    StartupError,
-    Unavailable,
-    excerpt,
-)
-from kserve_llm.service.adapters.files import Contents, read_contents, signature
+from kserve_llm.errors import Forbidden, InvalidRequest, NotFound, RequestError, StartupError, Unavailable, excerpt
+from kserve_llm.service.adapters.files import AdapterFiles, read_files, signature
 from kserve_llm.service.adapters.residency import Lease, Residency
-from kserve_llm.service.adapters.sources import ONLY_VERSION, Found, Place, Sources, download, is_name
+from kserve_llm.service.adapters.sources import ONLY_VERSION, Adapter, Folder, Sources, download, is_name
 from kserve_llm.service.request import AdapterRef
-from kserve_llm.types import AdapterLoaded, AdapterSpec, Command, ModelInfo
+from kserve_llm.system.threads import SHARED, Pool, SingleFlight
+from kserve_llm.types import AdapterSpec, Command, ModelInfo
 
-K = TypeVar("K")
-T = TypeVar("T")
 _REMEMBERED = 4096  # folders whose digests are kept, downloads, and names given by the load routes
-_MOST_DOWNLOADS = 64
+_READERS, _DOWNLOADERS, _LISTER = Pool("read-adapter", 4), Pool("download-adapter", 4), Pool("list-adapters")
 
 
 class AdapterCard(NamedTuple):
+    """An adapter as the listing routes show it."""
+
     name: str
     versions: list[str]  # oldest first
     resident: bool
 
 
-class _Once(Generic[T]):
-    """Slow work on threads of its own, done once for all who ask at the same time."""
-
-    def __init__(self, name: str) -> None:
-        self._threads = ThreadPoolExecutor(4, name)
-        self.running: dict[Hashable, asyncio.Future[T]] = {}
-
-    async def __call__(self, key: Hashable, work: Callable[[], T]) -> T:
-        if key not in self.running:
-            self.running[key] = asyncio.get_running_loop().run_in_executor(self._threads, work)
-            self.running[key].add_done_callback(lambda _: self.running.pop(key).exception())
-        return await asyncio.shield(self.running[key])
-
-
 class AdapterStore:
+    """One model's adapters: it finds them by name, reads their files, and keeps those in use resident."""
+
     def __init__(self, config: Config, send: Callable[[Command], None]) -> None:
         self._config = config
         self._sources = Sources(config)
-        self._residency = Residency(send, config.max_adapters)
-        self._contents: OrderedDict[Place, Contents] = OrderedDict()
-        self._downloads: OrderedDict[tuple[str, str | None], Place] = OrderedDict()
-        self._read, self._download = _Once[Contents]("read-adapter"), _Once[Place | None]("download-adapter")
-        self._list = _Once[dict[str, list[str]]]("list-adapters")
+        self.residency = Residency(send, config.max_adapters)
+        self._files = LRUCache[Folder, AdapterFiles](_REMEMBERED)
+        self._downloads = LRUCache[tuple[str, str | None], Folder](_REMEMBERED)
+        self._reading, self._listing = SingleFlight[AdapterFiles](), SingleFlight[dict[str, list[str]]]()
+        self._downloading = SingleFlight[Folder | None](64, "adapters may be downloading")
         self._largest_file = self._value_bytes = 0  # until the model has loaded
 
     async def start(self, info: ModelInfo) -> None:
         config = self._config
         if not config.serves_adapters:
             return
-        if self._sources.directory and not await asyncio.to_thread(os.path.isdir, self._sources.directory.folder):
+        if self._sources.directory and not await SHARED.run(os.path.isdir, self._sources.directory.path):
             raise StartupError(f"--adapter_dir {config.adapter_dir} is not a folder")
-        await asyncio.to_thread(importlib.import_module, "peft")
-        self._residency.max_bytes = info.adapter_memory
+        await SHARED.run(importlib.import_module, "peft")
+        self.residency.max_bytes = info.adapter_memory
         self._value_bytes = 4 if info.dtype == "float32" else 2
         # Saved in a wider type, and with copies of the embeddings, a file is larger than what becomes resident.
         self._largest_file = 4 * (info.adapter_memory * config.tensor_parallel_size + info.weight_bytes)
@@ -96,10 +76,10 @@ class AdapterStore:
         if not self._config.serves_adapters:
             return []
         # Every 404 lists the names, so a burst of them shares one walk, away from the threads that requests need.
-        listing = dict(await self._list(None, self._sources.listing))
+        listing = dict(await self._listing.run(None, lambda: _LISTER.run(self._sources.listing)))
         for repository, revision in self._downloads:
             listing[repository] = [*listing.get(repository, ()), revision or ONLY_VERSION]
-        resident = self._residency.loaded_names()
+        resident = self.residency.loaded_names()
         return [AdapterCard(name, versions, name in resident) for name, versions in listing.items()]
 
     async def acquire(self, refs: Sequence[AdapterRef]) -> Lease:
@@ -121,53 +101,44 @@ class AdapterStore:
             raise InvalidRequest(f"at most {_REMEMBERED} adapters may be given names: unload some")
         if not replace_existing and name in self._sources.named:
             raise InvalidRequest("names an adapter already: set `load_inplace` to replace it", field="lora_name")
-        place = await asyncio.to_thread(self._sources.allowed_place, path)
-        versions = await asyncio.to_thread(place.versions) if place else {}
+        folder = await SHARED.run(self._sources.allowed_folder, path)
+        versions = await SHARED.run(folder.versions) if folder else {}
         if not versions and self._sources.on_hub(path, None):
             self._forget_downloads(path)
-            place = (await self._require(AdapterRef(path, source="hub"))).place
-            versions = {None: place}
-        if place is None:
+            folder = (await self._require(AdapterRef(path, source="hub"))).folder
+            versions = {None: folder}
+        if folder is None:
             message = "must lie in --adapter_dir, be a path of --lora_modules, or match --allow_hub_adapters"
             raise Forbidden(message, field="lora_path")
         if not versions:
             raise NotFound(f"there is no adapter in {excerpt(path)}", code="model_not_found")
-        (await self._acquire([(Found(name, *versions.popitem()), 1.0)])).release()
-        self._sources.named[name] = place
+        (await self._acquire([(Adapter(name, *versions.popitem()), 1.0)])).release()
+        self._sources.named[name] = folder
 
     async def unload(self, name: str) -> None:
         """Free an adapter once its requests have finished, and forget its name if `load_as` gave it."""
         if self._sources.named.pop(name, None) is None and not self._forget_downloads(name):
             name = (await self._require(AdapterRef(name, source="local"))).name
-        self._residency.unload(name)
+        self.residency.unload(name)
 
-    def on_loaded(self, event: AdapterLoaded) -> None:
-        self._residency.on_loaded(event)
-
-    def fail(self, error: RequestError) -> None:
-        self._residency.fail(error)
-
-    def names_of(self, keys: Iterable[str]) -> list[str]:
-        return sorted({name for key in keys for name in self._residency.names(key)})
-
-    async def _find(self, ref: AdapterRef) -> Found | None:
+    async def _find(self, ref: AdapterRef) -> Adapter | None:
         if not self._config.serves_adapters or len(ref.name) > 1024:
             return None
         unknown_version = None
         if ref.source != "hub":
             try:
-                if found := await asyncio.to_thread(self._sources.find, ref.name, ref.version):
+                if found := await SHARED.run(self._sources.find, ref.name, ref.version):
                     return found
             except NotFound as error:  # <owner>/<repository> reads as <name>/<version> too
                 unknown_version = error
         address = self._sources.on_hub(ref.name, ref.version) if ref.source in (None, "hub") else None
-        if address and (place := await self._fetch(*address)):
-            return Found(*address, place)
+        if address and (folder := await self._fetch(*address)):
+            return Adapter(*address, folder)
         if unknown_version:
             raise unknown_version
         return None
 
-    async def _require(self, ref: AdapterRef) -> Found:
+    async def _require(self, ref: AdapterRef) -> Adapter:
         if found := await self._find(ref):
             return found
         hint = ""
@@ -177,17 +148,15 @@ class AdapterStore:
             hint = " on the hub, or --allow_hub_adapters does not allow it"
         raise NotFound(f"there is no adapter {excerpt(ref.name)}{hint}", code="model_not_found")
 
-    async def _fetch(self, repository: str, revision: str | None) -> Place | None:
+    async def _fetch(self, repository: str, revision: str | None) -> Folder | None:
         address = repository, revision
-        if place := self._downloads.get(address):
-            return place
-        if not self._largest_file:
+        if folder := self._downloads.get(address):
+            return folder
+        if not (largest := self._largest_file):
             raise Unavailable("the model is still loading")
-        if address not in self._download.running and len(self._download.running) >= _MOST_DOWNLOADS:
-            raise Overloaded(f"at most {_MOST_DOWNLOADS} adapters may be downloading; try again")
-        if place := await self._download(address, lambda: download(repository, revision, self._largest_file)):
-            _remember(self._downloads, address, place)
-        return place
+        if folder := await self._downloading.run(address, lambda: _DOWNLOADERS.run(download, *address, largest)):
+            self._downloads[address] = folder
+        return folder
 
     def _forget_downloads(self, repository: str) -> bool:
         """The hub is then asked again, and may have a newer commit."""
@@ -196,46 +165,36 @@ class AdapterStore:
             del self._downloads[address]
         return bool(addresses)
 
-    async def _acquire(self, members: list[tuple[Found, float]]) -> Lease:
+    async def _acquire(self, members: list[tuple[Adapter, float]]) -> Lease:
         parts, values = [], 0
         for found, weight in members:
-            with self._blaming([found]):
-                contents = await self._current_contents(found.place)
-            parts.append(replace(contents.part, weight=weight))
-            values = max(values, contents.values)
+            with self._naming_in_errors([found]):
+                files = await self._current_files(found.folder)
+            parts.append(replace(files.part, weight=weight))
+            values = max(values, files.values)
         key = hashlib.sha256(json.dumps([(part.config, part.digest, part.weight) for part in parts]).encode())
         name = "+".join(found.name for found, _ in members)
         estimate = values * self._value_bytes // self._config.tensor_parallel_size
-        with self._blaming([found for found, _ in members]):
-            if estimate > (limit := self._residency.max_bytes):
+        with self._naming_in_errors([found for found, _ in members]):
+            if estimate > (limit := self.residency.max_bytes):
                 raise InvalidRequest(f"it needs {estimate} bytes, but adapters may hold {limit} (--adapter_memory)")
-            return await self._residency.acquire(AdapterSpec(key.hexdigest(), tuple(parts)), name, estimate)
+            return await self.residency.acquire(AdapterSpec(key.hexdigest(), tuple(parts)), name, estimate)
 
-    async def _current_contents(self, place: Place) -> Contents:
-        current = await asyncio.to_thread(signature, place, self._largest_file)
-        contents = self._contents.get(place)
-        if contents is None or contents.signature != current:
-            contents = await self._read(
-                (place, current), lambda: read_contents(place, self._config, self._largest_file)
-            )
-        _remember(self._contents, place, contents)
-        return contents
+    async def _current_files(self, folder: Folder) -> AdapterFiles:
+        current, files = await SHARED.run(signature, folder, self._largest_file), self._files.get(folder)
+        if files is None or files.signature != current:
+            read = partial(_READERS.run, read_files, folder, self._config, self._largest_file)
+            files = self._files[folder] = await self._reading.run((folder, current), read)
+        return files
 
     @contextlib.contextmanager
-    def _blaming(self, adapters: list[Found]) -> Iterator[None]:
+    def _naming_in_errors(self, adapters: list[Adapter]) -> Iterator[None]:
         """Name the adapter in a refusal, and forget what is known of it, so that it works once it is mended."""
         try:
             yield
         except InvalidRequest as error:
             for found in adapters:
-                self._contents.pop(found.place, None)
+                self._files.pop(found.folder, None)
                 self._downloads.pop((found.name, found.version), None)
             names = " + ".join(f"{name}/{version}" if version else name for name, version, _ in adapters)
             raise InvalidRequest(f"the adapter {names} cannot be served: {error}") from None
-
-
-def _remember(memory: OrderedDict[K, T], key: K, value: T) -> None:
-    memory[key] = value
-    memory.move_to_end(key)
-    if len(memory) > _REMEMBERED:
-        memory.popitem(last=False)

@@ -6,59 +6,54 @@ module runs as a process that loads the vocabulary once, and forks for each sock
 
 import contextlib
 import os
-import pickle
 import resource
 import signal
 import socket
-import sys
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.sampling.grammar import STACK_BYTES
 from kserve_llm.service.constraints.compiler import Compiler
+from kserve_llm.system.process import Channel, attach
 
 _MEMORY_BYTES = 2 * 2**30
 
 
-def _answer(compiler: Compiler | None, channel: socket.socket) -> None:
-    """In the fork. It sends one byte as it starts, then the grammar or the error, or it dies."""
+def _answer(compiler: Compiler | None, channel: Channel) -> None:
+    """In the fork. It says that it has started, then sends the grammar or the error, or it dies."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a crash's message may quote the request
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(ValueError):  # there is a lower limit already
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
-    channel.sendall(b".")
-    seconds, order = pickle.load(channel.makefile("rb"))
+    channel.send(None)
+    seconds, arguments = channel.receive()
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_REAL, seconds)
     threading.stack_size(STACK_BYTES // 8)  # what passes here has room to spare in the engine
-    result: str | InvalidRequest
     try:
         if compiler is None:
             raise InvalidRequest("constraints and tools need a byte-level or byte-fallback tokenizer, and an EOS token")
-        result = ThreadPoolExecutor(1).submit(compiler.compile, *order).result()
+        channel.send(ThreadPoolExecutor(1).submit(compiler.compile, *arguments).result())
     except InvalidRequest as error:
-        result = error
-    signal.setitimer(signal.ITIMER_REAL, 0)  # half an answer would be worse than none
-    channel.sendall(pickle.dumps(result))
+        channel.send(error)
 
 
 def main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):  # the server drains first; forks need no reaping
-        signal.signal(number, signal.SIG_IGN)
-    control = socket.socket(fileno=int(sys.argv[1]))
-    model = pickle.load(sys.stdin.buffer)
+    setup, control = attach()
+    warnings.filterwarnings("ignore", ".*multi-threaded")  # the thread of `attach` holds no lock, so forking is safe
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # forks then need no reaping
     try:
-        compiler = Compiler(*model)
+        compiler = Compiler(*setup.receive())
     except ValueError:
         compiler = None
-    while descriptors := socket.recv_fds(control, 1, 1)[1]:  # none once the server has gone
-        with socket.socket(fileno=descriptors[0]) as channel:
+    while descriptors := socket.recv_fds(control.socket, 1, 1)[1]:
+        with socket.socket(fileno=descriptors[0]) as end:
             if os.fork() == 0:
                 try:
-                    control.close()
-                    channel.setblocking(True)
-                    _answer(compiler, channel)
+                    os.close(control.socket.fileno())
+                    _answer(compiler, Channel(end))
                 finally:
                     os._exit(0)
 

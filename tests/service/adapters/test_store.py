@@ -49,7 +49,7 @@ def open_store(tiny_model, root):
                 event = AdapterLoaded(command.spec.key, nbytes)
             except InvalidRequest as error:
                 event = AdapterLoaded(command.spec.key, 0, str(error))
-            asyncio.get_running_loop().call_soon(store.on_loaded, event)
+            asyncio.get_running_loop().call_soon(store.residency.on_loaded, event)
 
         store = AdapterStore(config, send)
         await store.start(runner.info)
@@ -130,7 +130,7 @@ async def test_a_key_names_content(open_store, copy, adapter, monkeypatch, settl
     store, folder, _ = await open_store(), copy("a"), copy("twin")
     keys = [await key_of(store, "a")]
     assert await key_of(store, "twin") == keys[0]
-    assert store.names_of(keys) == ["a", "twin"]
+    assert store.residency.names_of(keys) == ["a", "twin"]
 
     before = (folder / WEIGHTS).stat()
     while (folder / WEIGHTS).stat().st_ctime_ns == before.st_ctime_ns:

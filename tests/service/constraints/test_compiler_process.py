@@ -95,7 +95,7 @@ async def test_nothing_is_fetched(constraints, tmp_path):
 
 
 async def test_the_backlog_is_bounded(constraints, monkeypatch):
-    monkeypatch.setattr(module, "_PENDING", 2)
+    monkeypatch.setattr(constraints._pending, "limit", 2)
     asked = [ask(constraints, Constraint("regex", f"backlog {number}")) for number in range(3)]
     assert [type(result) is Overloaded for result in await asyncio.gather(*asked, return_exceptions=True)] == [0, 0, 1]
 
@@ -103,9 +103,9 @@ async def test_the_backlog_is_bounded(constraints, monkeypatch):
 async def test_slow_compiles_hold_up_no_other_and_are_dropped_when_their_clients_leave(constraints, monkeypatch):
     tries, release, real = [], asyncio.Event(), constraints._ask
 
-    async def stalling(order, seconds):
-        if not order[0].value.startswith("slow"):
-            return await real(order, 100)
+    async def stalling(arguments, seconds):
+        if not arguments[0].value.startswith("slow"):
+            return await real(arguments, 100)
         tries.append(seconds)
         if seconds > module._SHORT_TRY:
             await release.wait()
@@ -116,13 +116,13 @@ async def test_slow_compiles_hold_up_no_other_and_are_dropped_when_their_clients
     await asyncio.sleep(0)
     assert await asyncio.wait_for(ask(constraints, Constraint("regex", "quick")), 100)
     assert not any(task.done() for task in slow)
-    compiles = [pending.task for pending in constraints._pending.values()]
+    compiles = [*constraints._pending.tasks.values()]
     for task in slow:
         task.cancel()
     await asyncio.wait(slow)
     release.set()
     await asyncio.wait(compiles)
-    assert (tries.count(100), constraints._pending) == (module._LONG_TRIES, {})
+    assert (tries.count(100), constraints._pending.tasks) == (module._LONG_TRIES, {})
 
 
 async def test_what_misses_the_short_try_gets_the_long_one(constraints, kit, monkeypatch):
@@ -135,7 +135,7 @@ async def test_a_slow_compile_is_refused_and_ends(kit):
     with pytest.raises(InvalidRequest, match=r"`slow` takes more than 0\.2 s"):
         await ask(constraints, SLOW)
     wait_for(lambda: not psutil.Process(constraints._process.pid).children(), "the fork to end")
-    constraints._control.close()  # as when the server dies
+    constraints._process.stdin.close()  # as when the server dies
     assert constraints._process.wait(120) == 0
 
 

@@ -1,0 +1,37 @@
+"""Blocking work, off the event loop."""
+
+import asyncio
+import threading
+
+import pytest
+
+from kserve_llm.errors import InvalidRequest, Overloaded
+from kserve_llm.system.threads import Pool, SingleFlight
+
+
+async def test_huge_work_waits_for_its_like_even_when_abandoned_and_holds_up_nothing_else():
+    pool, started, release = Pool("test", inline=1, huge=10), threading.Event(), threading.Event()
+    first = asyncio.create_task(pool.run(lambda: started.set() or release.wait(60), size=11))
+    second = asyncio.create_task(pool.run(release.is_set, size=11))
+    await asyncio.to_thread(started.wait)
+    first.cancel()
+    assert await pool.run(threading.get_ident, size=1) == threading.get_ident()
+    assert await pool.run(threading.get_ident, size=10) != threading.get_ident()
+    release.set()
+    assert await second
+
+
+async def test_those_who_share_failed_work_get_an_error_each():
+    flights, runs = SingleFlight(1, "thing may run"), []
+
+    async def work():
+        runs.append(1)
+        raise InvalidRequest("is wrong", field="a")
+
+    first, second, third = await asyncio.gather(*(flights.run(key, work) for key in "aab"), return_exceptions=True)
+    assert (runs, str(first), str(second), type(third)) == ([1], "`a` is wrong", "`a` is wrong", Overloaded)
+    assert first is not second
+    with pytest.raises(InvalidRequest):
+        await flights.run("b", work)
+    assert not flights.tasks
+    assert not flights.waiters
