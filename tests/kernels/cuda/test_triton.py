@@ -22,6 +22,7 @@ from kserve_llm.kernels.cuda import load_cuda_kernels, trials
 from kserve_llm.kernels.select import select_kernels
 from tests.gpu import checks, compiling
 from tests.support.engine import job, load_engine
+from tests.support.interpreter import quicken_interpreter
 from tests.test_layers import WEB_STACK
 
 pytest.importorskip("triton")
@@ -41,7 +42,7 @@ def worker(interpret):
         patch.setenv("TRITON_INTERPRET", interpret)
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("PYTHONWARNINGS", "ignore::RuntimeWarning")  # numpy's, about NaN in padding rows
-        pool = multiprocessing.get_context("spawn").Pool(1)
+        pool = multiprocessing.get_context("spawn").Pool(1, quicken_interpreter)
     with pool:
         yield lambda function, *arguments: pool.apply_async(function, arguments).get(timeout=540)
 

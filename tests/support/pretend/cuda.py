@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import torch._dynamo  # it looks for a GPU as it is imported, and would remember the pretend one
 
+from tests.support.interpreter import quicken_interpreter
 from tests.support.pretend.device import DEVICE, place_of, unseen
 from tests.support.pretend.graph import Graph
 from tests.support.pretend.modes import CUDA, tensors_in
@@ -111,6 +112,7 @@ def patch_triton(device):
     import triton
     from triton.runtime.interpreter import InterpretedFunction
 
+    quicken_interpreter()
     interpreted = functools.cache(InterpretedFunction)
 
     def interpret(kernel, grid, *args, **kwargs):
