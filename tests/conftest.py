@@ -1,6 +1,7 @@
 """Fixtures that every area shares. Nothing here imports the web stack, which a GPU machine may lack."""
 
 import functools
+import gc
 import os
 import socket
 import ssl
@@ -17,6 +18,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # or importing litellm fetches it
 # Every new HTTP client would read all the root certificates, which takes longer than most requests.
 ssl.create_default_context = functools.cache(ssl.create_default_context)
+gc.set_threshold(50_000)  # at the default of 700, importing the large libraries sets off many full collections
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -24,6 +26,28 @@ def pytest_ignore_collect(collection_path, config):
     if config.option.markexpr == "gpu" and "gpu" not in collection_path.relative_to(Path(__file__).parent).parts:
         return True
     return None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Under `--dist loadgroup`, one worker runs all that use a server, or else a whole file, so none starts twice."""
+    if not config.pluginmanager.hasplugin("xdist"):
+        return
+    for item in items:
+        servers = set(item.fixturenames)
+        if servers & {"tiny_server", "full_server", "bare_server", "guarded_server"}:
+            group = "tiny"
+        else:
+            group = "smol" if "smol_server" in servers else f"{item.path.parent.name}.{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # later collections skip all that the imports made
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports leaks at exit
 
 
 @pytest.fixture(scope="session")

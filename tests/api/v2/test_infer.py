@@ -1,7 +1,6 @@
 """infer over REST and gRPC, and generate through LiteLLM, with their real clients."""
 
 import json
-import os
 import struct
 import subprocess
 import sys
@@ -168,26 +167,21 @@ def test_a_cancelled_grpc_call_stops_its_work(v2_server):
             channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")(b"\xff")
 
 
-LITELLM = """
-import json, sys, litellm, pytest
-ask = {"model": "triton/tiny", "api_base": sys.argv[1], "messages": [{"role": "user", "content": "hello"}]}
-reply, failing = json.loads(sys.argv[2])
-print(litellm.completion(**ask, max_completion_tokens=2, **reply).choices[0].message.content)
-chunks = [chunk.choices[0] for chunk in litellm.completion(**ask, max_tokens=2, stream=True, **reply)]
-print("".join(chunk.delta.content or "" for chunk in chunks), chunks[-1].finish_reason)
-litellm.suppress_debug_info = True
-with pytest.raises(litellm.BadRequestError, match="top_k"):
-    litellm.completion(**ask, max_tokens=2, top_k=-5)
-with pytest.raises(Exception, match="incomplete chunked read"):
-    list(litellm.completion(**ask, max_tokens=5, stream=True, **failing))
-"""
-
-
+@pytest.mark.usefixtures("only_loopback")  # it would ask the hub for a chat template
 def test_litellms_triton_provider(v2_server, tokenizer):
+    import litellm
+
+    def complete(**options):
+        messages = [{"role": "user", "content": "hello"}]
+        return litellm.completion(
+            "triton/tiny", messages, api_base=f"{v2_server.url}/v2/models/tiny/generate", **options
+        )
+
     ids = tokenizer.convert_tokens_to_ids(["a", "▁fox"])
-    # It would ask the hub for a chat template. Its only proxy is the test's own server, which refuses.
-    offline = {"HF_HUB_OFFLINE": "1", "LITELLM_LOCAL_MODEL_COST_MAP": "True", "no_proxy": "127.0.0.1"}
-    offline |= {"https_proxy": v2_server.url, "HTTPS_PROXY": v2_server.url, "NO_PROXY": "127.0.0.1"}
-    scripts = json.dumps([scripted(ids), scripted(ids, then_fail=True)])
-    output = run("-c", LITELLM, f"{v2_server.url}/v2/models/tiny/generate", scripts, env=os.environ | offline)
-    assert output.splitlines()[:2] == ["a fox", "a fox length"]
+    assert complete(max_completion_tokens=2, **scripted(ids)).choices[0].message.content == "a fox"
+    chunks = [chunk.choices[0] for chunk in complete(max_tokens=2, stream=True, **scripted(ids))]
+    assert ("".join(chunk.delta.content or "" for chunk in chunks), chunks[-1].finish_reason) == ("a fox", "length")
+    with pytest.raises(litellm.BadRequestError, match="top_k"):
+        complete(max_tokens=2, top_k=-5)
+    with pytest.raises(Exception, match="incomplete chunked read"):
+        list(complete(max_tokens=5, stream=True, **scripted(ids, then_fail=True)))
