@@ -91,6 +91,13 @@ class Stats:
     accepted_draft_tokens: int = 0
 
 
+class CacheGroup(NamedTuple):
+    """Layers that keep a sequence's past alike, and so share a block table."""
+
+    token_bytes: int  # of all these layers, on one rank
+    paged: bool = True  # if not, the network keeps the state, and blocks only count its memory
+
+
 @dataclass(frozen=True, slots=True)
 class ModelInfo:
     """What was loaded, and how it runs."""
@@ -117,9 +124,8 @@ class ModelInfo:
     rope_switch: int | None = None
 
     @property
-    def paged(self) -> bool:
-        """On the fallback, blocks only count memory: nothing can be shared or rolled back."""
-        return self.path != "fallback"
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        return (CacheGroup(self.cache_bytes // (self.num_blocks * BLOCK_SIZE), self.path != "fallback"),)
 
 
 @dataclass(frozen=True, slots=True)

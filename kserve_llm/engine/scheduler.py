@@ -1,35 +1,41 @@
 """Who runs next. A step spends one budget of tokens on the sequences' gaps, those that are decoding first."""
 
+import time
 from bisect import insort
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
 
-from kserve_llm.engine.blocks import BlockPool
+from kserve_llm.engine.cache import CacheManager
 from kserve_llm.engine.sequence import Sequence
-from kserve_llm.types import BLOCK_SIZE, ModelInfo, Stats
+from kserve_llm.types import ModelInfo, Start, Stats
 
 
 @dataclass(slots=True)
-class Span:
+class ScheduledChunk:
     """The positions of one sequence that a step computes. Its draft follows `end`."""
 
     sequence: Sequence
     start: int
     end: int
-    draws: bool  # it reaches the sequence's last token, so a new one is drawn
+    samples: bool  # it reaches the sequence's last token, so a new one is sampled
     draft: list[int] = field(default_factory=list)
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits give a prompt logprob that is still wanted."""
+        if (scores := self.sequence.prompt_scores) is None:
+            return range(0)
+        return range(max(self.start, len(scores)), min(self.end, self.sequence.prompt_length - 1))
 
 
 class Scheduler:
-    """It never needs the value of a sequence's last token, so a step can be planned while the one before runs."""
+    """Plans steps. It never needs the value of a sequence's last token, so it can plan while the step before runs."""
 
-    def __init__(self, info: ModelInfo, stats: Stats, on_release: Callable[[int], None]) -> None:
-        self.pool = BlockPool(info.num_blocks)
+    def __init__(self, info: ModelInfo, stats: Stats, cache: CacheManager) -> None:
         self.running: list[Sequence] = []  # oldest first
-        self.waiting: list[Sequence] = []  # by turn
-        self._info, self._stats, self._on_release = info, stats, on_release
-        self._turn = 0.0
+        self.waiting: list[Sequence] = []  # by priority
+        self._info, self._stats, self._cache = info, stats, cache
+        self._priority = 0  # the highest value that was admitted
         on_cpu = info.device == "cpu"
         # A CPU is as efficient on a short chunk, and every running stream waits for it.
         self._chunk_beside_streams = max(1, info.max_num_batched_tokens // (4 if on_cpu else 1))
@@ -39,92 +45,68 @@ class Scheduler:
     def add(self, sequences: list[Sequence]) -> None:
         """One request's sequences. They take turns with later requests, and do not hold the queue."""
         for rank, sequence in enumerate(sequences, 1):
-            sequence.turn = self._turn + rank
+            sequence.priority = self._priority + rank
             self._enqueue(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         sequence.done = True
-        if sequence.blocks:
-            self._evict(sequence)
-        else:
-            self.waiting.remove(sequence)
+        (self.running if sequence.running else self.waiting).remove(sequence)
+        self._cache.release(sequence)
 
-    def schedule(self) -> list[Span]:
+    def schedule(self) -> list[ScheduledChunk]:
         preemptions = self._stats.preemptions
-        spans = self._decode()
+        chunks = self._decode()
         if self._stats.preemptions == preemptions:
             self._admit()
-        budget = self._info.max_num_batched_tokens - len(spans)
-        prefills = self._prefill(min(budget, self._chunk_beside_streams) if spans else budget, spans)
+        budget = self._info.max_num_batched_tokens - len(chunks)
+        prefills = self._prefill(min(budget, self._chunk_beside_streams) if chunks else budget, chunks)
         if not prefills:
-            self._draft(spans)
-        for span in spans + prefills:
-            span.sequence.computed = span.end
-        return spans + prefills
+            self._draft(chunks)
+        for chunk in chunks + prefills:
+            chunk.sequence.computed = chunk.end
+        return chunks + prefills
 
-    def publish(self, sequence: Sequence, computed: int) -> None:
-        """Offer the blocks whose tokens are all computed and accepted."""
-        full = min(computed, sequence.computed) // BLOCK_SIZE
-        if full > sequence.published and self._info.paged:
-            hashes = sequence.hashes(full)
-            for index in range(sequence.published, full):
-                self.pool.publish(sequence.blocks[index], hashes[index])
-            sequence.published = full
-
-    def _decode(self) -> list[Span]:
-        spans: list[Span] = []
+    def _decode(self) -> list[ScheduledChunk]:
+        chunks: list[ScheduledChunk] = []
         for sequence in list(self.running):
-            if len(spans) == self._info.max_num_batched_tokens:
+            if len(chunks) == self._info.max_num_batched_tokens:
                 break
             length = sequence.length
             generated = length - sequence.prompt_length
             if sequence.computed != length - 1 or not 0 < generated < sequence.sampling.max_tokens:
                 continue
-            if sequence.needs_long_rope and not sequence.long_rope:
+            if sequence.needs_long_rope != sequence.long_rope:
                 self._preempt(sequence)
-            while sequence.blocks and not self._grow(sequence, length):
+            while sequence.running and not self._cache.grow(sequence, length):
                 self._preempt(self.running[-1])
-            if sequence.blocks:
-                spans.append(Span(sequence, length - 1, length, True))
-        return spans
+            if sequence.running:
+                chunks.append(ScheduledChunk(sequence, length - 1, length, True))
+        return chunks
 
     def _admit(self) -> None:
         seats = self._info.max_num_seqs - len(self.running)
         if not (self.waiting and seats):
             return
-        coming = {digest for sequence in self.running if (digest := self._next_hash(sequence))}
+        coming = set(map(self._cache.next_block, self.running))
         for sequence in list(islice(filter(_is_ready, self.waiting), seats)):
-            sequence.choose_rope()
-            reusable = sequence.reusable_blocks if self._info.paged else 0
-            hashes = sequence.hashes(reusable)
-            cached = self.pool.find(islice(hashes, reusable))
-            if len(cached) < reusable and hashes[len(cached)] in coming:
-                continue  # a neighbour is computing this very prefix
-            needed = _blocks_for(sequence.length) - len(cached) + self.pool.idle_among(cached)
-            if needed + len(self.running) > self.pool.free:  # a block to spare for each, against thrashing
+            if self._cache.waits_for(sequence, coming):
+                continue
+            cached = self._cache.admit(sequence, spare=len(self.running))  # a block for each, against thrashing
+            if cached is None:
                 return
             self.waiting.remove(sequence)
             self.running.append(sequence)
-            self._turn = max(self._turn, sequence.turn)
-            self.pool.share(cached)
-            sequence.blocks.extend(cached)
-            sequence.computed, sequence.published = len(cached) * BLOCK_SIZE, len(cached)
-            self._grow(sequence, sequence.length)
-            if sequence.note_start():
+            self._priority = max(self._priority, sequence.priority)
+            sequence.running, sequence.computed = True, cached
+            if sequence.start is None:  # not after a preemption
+                sequence.start = Start(time.monotonic() - sequence.submitted, cached, sequence.prompt_scores)
                 self._stats.prefix_queried_tokens += sequence.prompt_length
-                self._stats.prefix_hit_tokens += sequence.computed
-            if digest := self._next_hash(sequence):
-                coming.add(digest)
+                self._stats.prefix_hit_tokens += cached
+            coming.add(self._cache.next_block(sequence))
 
-    def _next_hash(self, sequence: Sequence) -> bytes | None:
-        """Of the first full block that the sequence has yet to publish."""
-        index = sequence.published
-        known = self._info.paged and index < len(sequence.tokens) // BLOCK_SIZE
-        return sequence.hashes(index + 1)[index] if known else None
-
-    def _prefill(self, budget: int, decoding: list[Span]) -> list[Span]:
+    def _prefill(self, budget: int, decoding: list[ScheduledChunk]) -> list[ScheduledChunk]:
         """The oldest is sure of half the budget. The rest goes to the shortest, so no long prompt holds them up."""
-        scheduled = {span.sequence for span in decoding}
+        scheduled = {chunk.sequence for chunk in decoding}
         gaps = {
             sequence: len(sequence.tokens) - sequence.computed
             for sequence in self.running
@@ -140,47 +122,30 @@ class Scheduler:
             shares[sequence] = shares.get(sequence, 0) + more
             budget -= more
         return [
-            Span(each, each.computed, each.computed + share, share == gaps[each] and each.sampling.max_tokens > 0)
-            for each, share in shares.items()
+            ScheduledChunk(one, one.computed, one.computed + share, share == gaps[one] and one.sampling.max_tokens > 0)
+            for one, share in shares.items()
             if share
         ]
 
-    def _draft(self, spans: list[Span]) -> None:
-        spare = self.cheap_rows // max(1, len(spans)) - 1
-        for span in spans if spare > 0 else ():
-            sequence = span.sequence
-            if sequence.drafter is not None and sequence.unseen is None:
+    def _draft(self, chunks: list[ScheduledChunk]) -> None:
+        spare = self.cheap_rows // max(1, len(chunks)) - 1
+        for chunk in chunks if spare > 0 else ():
+            sequence = chunk.sequence
+            if sequence.drafter is not None and sequence.pending_row is None:
                 draft = sequence.drafter.draft(min(spare, sequence.room_for_drafts))
-                if draft and self._grow(sequence, span.end + len(draft)):
-                    span.draft = draft
-
-    def _grow(self, sequence: Sequence, tokens: int) -> bool:
-        missing = _blocks_for(tokens) - len(sequence.blocks)
-        if missing > self.pool.free:
-            return False
-        for _ in range(missing):
-            sequence.blocks.append(self.pool.allocate())
-        return True
+                if draft and self._cache.grow(sequence, chunk.end + len(draft)):
+                    chunk.draft = draft
 
     def _preempt(self, sequence: Sequence) -> None:
         self._stats.preemptions += 1
-        self._evict(sequence)
+        self.running.remove(sequence)
+        self._cache.release(sequence)
+        sequence.running, sequence.computed, sequence.long_rope = False, 0, sequence.needs_long_rope
         self._enqueue(sequence)
 
-    def _evict(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
-        self.pool.release(sequence.blocks)
-        del sequence.blocks[:]
-        sequence.computed = sequence.published = 0
-        self._on_release(sequence.job.id)
-
     def _enqueue(self, sequence: Sequence) -> None:
-        insort(self.waiting, sequence, key=lambda each: (each.turn, each.job.id))
+        insort(self.waiting, sequence, key=lambda each: (each.priority, each.job.id))
 
 
 def _is_ready(sequence: Sequence) -> bool:
-    return sequence.unseen is None and (sequence.guide is None or sequence.guide.done())
-
-
-def _blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
+    return sequence.pending_row is None and (sequence.matcher is None or sequence.matcher.done())

@@ -11,7 +11,7 @@ _WORTH_A_ROW = 0.25  # the least chance of being accepted that pays for one more
 
 
 class Drafter:
-    """Judges its guesses whether or not they were run, so it backs off, and comes back, at no cost."""
+    """One sequence's guesses. It judges them even if they were not run, so it backs off and comes back at no cost."""
 
     def __init__(self) -> None:
         self._hit_rate = 0.3
@@ -28,10 +28,7 @@ class Drafter:
 
     def look_ahead(self, tokens: "array[int]", forced: list[int], most: int) -> None:
         self._forced = forced[:most]
-        self._guess = [] if forced else _continuation(tokens[-_SEARCH_WINDOW:], most)
-
-    def forget(self) -> None:
-        self._forced, self._guess = [], []
+        self._guess = [] if forced or most < 1 else _continuation(tokens[-_SEARCH_WINDOW:], most)
 
     def draft(self, most: int) -> list[int]:
         worthwhile = sum(self._hit_rate**length >= _WORTH_A_ROW for length in range(1, len(self._guess) + 1))

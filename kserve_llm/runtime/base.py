@@ -9,7 +9,7 @@ from kserve_llm.types import AdapterSpec, ModelInfo
 
 
 class Runner(Protocol):
-    """Called from the engine's thread alone, but for `prepare_adapter`."""
+    """A loaded model. Only `prepare_adapter` may be called from another thread than the engine's."""
 
     info: ModelInfo
 

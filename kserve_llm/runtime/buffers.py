@@ -1,4 +1,4 @@
-"""A step's integers on the device: one copy up, into buffers that stay where they are."""
+"""A step's integers on the device."""
 
 from typing import NamedTuple
 
@@ -21,6 +21,8 @@ class Shape(NamedTuple):
 
 
 class InputBuffers:
+    """Buffers that stay where they are, as a capture needs, and that one copy fills."""
+
     def __init__(self, max_tokens: int, max_sequences: int, max_model_len: int, device: torch.device) -> None:
         self._max_model_len = max_model_len
         width = -(-max_model_len // BLOCK_SIZE)
@@ -30,16 +32,16 @@ class InputBuffers:
         self._fixed_size = sum(sizes[:-1])
         self._all = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
         parts = torch.split(self._all, sizes)
-        self._tokens, self._positions, self._rope_rows, self._cache_slots, self._scored_rows = parts[:5]
+        self._tokens, self._positions, self._rope_rows, self._cache_slots, self.scored_rows = parts[:5]
         self._starts, self._context_lens, self._adapter_slots, self._packed_tables = parts[5:]
         self._tables = torch.zeros(max_sequences, width, dtype=torch.int32, device=device)
         # The host runs a step ahead of a GPU, so it fills one buffer while the other may still be on its way.
-        self._stages = [_Stage(self._all, sizes) for _ in range(2 if device.type == "cuda" else 1)]
+        self._staging = [_StagingBuffer(self._all, sizes) for _ in range(2 if device.type == "cuda" else 1)]
 
     def fill(self, batch: Batch, adapter_slots: list[int] | int, shape: Shape) -> None:
-        self._stages.reverse()
-        stage = self._stages[0]
-        tokens, positions, rope_rows, cache_slots, scored_rows, starts, context_lens, slots, tables = stage.arrays()
+        self._staging.reverse()
+        staging = self._staging[0]
+        tokens, positions, rope_rows, cache_slots, scored_rows, starts, context_lens, slots, tables = staging.arrays()
         count, sequences = len(batch.tokens), len(batch.context_lens)
         tokens[:count] = batch.tokens
         positions[:count] = rope_rows[:count] = batch.positions
@@ -58,7 +60,7 @@ class InputBuffers:
         used = batch.block_tables[:, : self._tables.shape[1]]  # a sequence may hold a block ahead of its tokens
         tables[: used.size] = used.ravel()
 
-        stage.upload(self._fixed_size + used.size)
+        staging.upload(self._fixed_size + used.size)
         self._tables[:sequences, : used.shape[1]] = self._packed_tables[: used.size].view(used.shape)
         if batch.drawn is not None and batch.tokens.min() < 0:
             given = self._tokens[:count]
@@ -70,11 +72,8 @@ class InputBuffers:
         layout = Layout(segments, self._cache_slots[tokens], self._context_lens[sequences], self._tables[sequences])
         return Inputs(self._tokens[tokens], self._positions[tokens], self._rope_rows[tokens], layout)
 
-    def scored_rows(self, count: int) -> Tensor:
-        return self._scored_rows[:count]
 
-
-class _Stage:
+class _StagingBuffer:
     """Host memory to write a step into. On a CPU that is the buffer itself."""
 
     def __init__(self, target: Tensor, sizes: list[int]) -> None:

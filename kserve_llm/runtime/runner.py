@@ -18,6 +18,8 @@ _WARM_UP_ROWS = (1, 64, 256)  # one for each of the Triton matmul's tiles
 
 
 class LocalRunner:
+    """The `Runner` of one rank."""
+
     def __init__(self, info: ModelInfo, network: Network, stepper: Stepper, adapters: "Adapters | None") -> None:
         self.info = info
         self._network, self._stepper, self._adapters = network, stepper, adapters

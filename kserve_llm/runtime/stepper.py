@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from kserve_llm.kernels.reference import Kernels
-from kserve_llm.models.batch import Batch
-from kserve_llm.models.network import Inputs, Network
+from kserve_llm.models.batch import Batch, BatchEntry
+from kserve_llm.models.network import Network
 from kserve_llm.models.ranks import Rank
 from kserve_llm.runtime.buffers import InputBuffers, Shape
 from kserve_llm.storage.model import one_line
@@ -28,17 +29,17 @@ _DRAFT_ROWS = 16  # steps with drafts have graphs too, up to this many rows a se
 _DRAFT_TOKENS = (2, 4, 8, 16, 32, 64, 128)
 
 
-class _Plan:
-    """What steps of one shape share."""
+class _Capture:
+    """The buffers that steps of one shape share, and their replay once it is recorded."""
 
-    def __init__(self, hidden: Tensor, inputs: Inputs) -> None:
-        self.hidden, self.inputs = hidden, inputs
-        self.result = hidden
+    def __init__(self, shape: Shape, hidden: Tensor, buffers: InputBuffers) -> None:
+        self.hidden = self.result = hidden[: shape.tokens]
+        self.inputs = buffers.inputs(shape)
         self.replay: Callable[[], None] | None = None
 
 
 class Stepper:
-    """Owns the buffers of one allocation of the network."""
+    """Runs the forward passes of one allocation of the network, and owns their buffers."""
 
     def __init__(
         self,
@@ -58,9 +59,9 @@ class Stepper:
         self._hidden = torch.zeros(
             max_tokens, network.hidden_size, dtype=kernels.activation_dtype, device=kernels.device
         )
-        self._recent: dict[Shape, _Plan] = {}  # the least recently used first
+        self._recent: LRUCache[Shape, _Capture] = LRUCache(_KEPT_SHAPES)
         self._captures_recent = False
-        self._graphs: dict[Shape, _Plan] = {}
+        self._graphs: dict[Shape, _Capture] = {}
         self._decode_shapes: list[Shape] = []
         self._draft_shapes: list[Shape] = []
 
@@ -81,18 +82,18 @@ class Stepper:
             self._graphs, self._decode_shapes, self._draft_shapes = {}, [], []
 
     def forward(self, batch: Batch) -> Tensor:
-        shape, plan = self._plan(batch)
+        shape, capture = self._choose(batch)
         slots = [self._adapters.slot(key) for key in batch.adapters] if self._adapters else -1
         self._buffers.fill(batch, slots, shape)
-        if self._captures_recent and plan.replay is None:  # recording costs no more than the calls of a plain run
-            self._capture(plan, batch)
-        states = self._run(plan, batch, plan.replay)
+        if self._captures_recent and capture.replay is None:  # recording costs no more than the calls of a plain run
+            self._record(capture, batch)
+        states = self._run(capture, batch, capture.replay)
         scored = len(batch.scored_rows)
         if scored == len(batch.tokens):
             return states[:scored]
-        return states.index_select(0, self._buffers.scored_rows(scored))
+        return states.index_select(0, self._buffers.scored_rows[:scored])
 
-    def _plan(self, batch: Batch) -> tuple[Shape, _Plan]:
+    def _choose(self, batch: Batch) -> tuple[Shape, _Capture]:
         count, sequences = len(batch.tokens), len(batch.context_lens)
         max_rows = count - sequences + 1  # a bound will do for a tape, and lets more steps share it
         if max_rows > 1 and not self._captures_recent:
@@ -102,29 +103,25 @@ class Stepper:
             shape = padded[bisect.bisect_left(padded, (count,))]
             return shape, self._graphs[shape]
         shape = Shape(count, sequences, max_rows)
-        plan = self._recent[shape] = self._recent.pop(shape) if shape in self._recent else self._new_plan(shape)
-        if len(self._recent) > _KEPT_SHAPES:
-            del self._recent[next(iter(self._recent))]
-        return shape, plan
+        if shape not in self._recent:
+            self._recent[shape] = _Capture(shape, self._hidden, self._buffers)
+        return shape, self._recent[shape]
 
-    def _run(self, plan: _Plan, batch: Batch, replay: Callable[[], None] | None) -> Tensor:
-        self._network.embed(plan.inputs.tokens, plan.hidden)
+    def _run(self, capture: _Capture, batch: Batch, replay: Callable[[], None] | None) -> Tensor:
+        self._network.embed(capture.inputs.tokens, capture.hidden)
         if self._adapters:
             count = len(batch.tokens)
-            self._adapters.adjust_embeddings(batch, plan.inputs.tokens[:count], plan.hidden[:count])
+            self._adapters.adjust_embeddings(batch, capture.inputs.tokens[:count], capture.hidden[:count])
         if replay is None:
-            return self._network.run(plan.hidden, plan.inputs, batch)
+            return self._network.run(capture.hidden, capture.inputs, batch)
         replay()
-        return plan.result
+        return capture.result
 
-    def _new_plan(self, shape: Shape) -> _Plan:
-        return _Plan(self._hidden[: shape.tokens], self._buffers.inputs(shape))
-
-    def _capture(self, plan: _Plan, batch: Batch) -> None:
+    def _record(self, capture: _Capture, batch: Batch) -> None:
         def run() -> None:
-            plan.result = self._network.run(plan.hidden, plan.inputs, batch)
+            capture.result = self._network.run(capture.hidden, capture.inputs, batch)
 
-        plan.replay = self._kernels.capture(run)
+        capture.replay = self._kernels.capture(run)
 
     def _capture_graphs(self) -> str | None:
         """Returns what is wrong with them, if anything."""
@@ -137,9 +134,9 @@ class Stepper:
         self._draft_shapes = shapes(_DRAFT_TOKENS, self._max_tokens, _DRAFT_ROWS)
         batch = probe_batch([1], self._blocks)
         for shape in sorted(self._decode_shapes + self._draft_shapes, reverse=True):  # the largest sizes the pool
-            self._graphs[shape] = self._new_plan(shape)
+            self._graphs[shape] = _Capture(shape, self._hidden, self._buffers)
             self._buffers.fill(batch, -1, shape)
-            self._capture(self._graphs[shape], batch)
+            self._record(self._graphs[shape], batch)
 
         # Other inputs than the capture saw, so that a graph which froze one of them is caught.
         most = min(3, self._max_tokens)
@@ -149,29 +146,19 @@ class Stepper:
 
     def _replays_faithfully(self, lengths: list[int]) -> bool:
         batch = probe_batch(lengths, self._blocks, first_token=self._network.vocab_size // 2)
-        shape, plan = self._plan(batch)
+        shape, capture = self._choose(batch)
         self._buffers.fill(batch, -1, shape)
-        replayed, plain = (self._run(plan, batch, way)[: sum(lengths)].float().clone() for way in (plan.replay, None))
+        replayed, plain = (
+            self._run(capture, batch, way)[: sum(lengths)].float().clone() for way in (capture.replay, None)
+        )
         return bool((replayed - plain).norm() <= 0.01 * plain.norm())
 
 
 def probe_batch(lengths: list[int], blocks: int, first_token: int = 0) -> Batch:
     """Made-up prompts, for a start-up check. They write to the cache, so they come before any real step."""
-    sequences = len(lengths)
-    positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
-    owners = np.repeat(np.arange(sequences), lengths)
-    width = -(-max(lengths) // BLOCK_SIZE)
-    tables = np.arange(sequences * width, dtype=np.int32).reshape(sequences, width) % blocks
-    starts = np.cumsum([0, *lengths], dtype=np.int32)
-    return Batch(
-        tokens=(first_token + (owners + positions) % 3).astype(np.int32),
-        positions=positions,
-        cache_slots=tables[owners, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE,
-        starts=starts,
-        context_lens=np.array(lengths, dtype=np.int32),
-        block_tables=tables,
-        long_rope=np.zeros(sequences, dtype=np.bool_),
-        sequence_ids=[-1 - index for index in range(sequences)],
-        adapters=[None] * sequences,
-        scored_rows=starts[1:] - 1,
-    )
+    entries, width = [], -(-max(lengths) // BLOCK_SIZE)
+    for index, length in enumerate(lengths):
+        tokens = [first_token + (index + position) % 3 for position in range(length)]
+        table = [(index * width + block) % blocks for block in range(width)]
+        entries.append(BatchEntry(-1 - index, tokens, 0, table, [length - 1]))
+    return Batch.build(entries)

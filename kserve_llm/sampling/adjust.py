@@ -52,9 +52,9 @@ def adjust(logits: Tensor, rows: Sequence[Row], eos_token_ids: frozenset[int]) -
         where, bias = _flatten(biases, logits)
         flat[where] += bias
     for index, row in enumerate(rows):
-        if row.chain is not None:
+        if row.processors is not None:
             try:
-                logits[index] = row.chain.apply(logits[index].clone())  # a view would expose the neighbours
+                logits[index] = row.processors.apply(logits[index].clone())  # a view would expose the neighbours
             except GenerationFailed as error:
                 row.error = str(error)
     if bans:

@@ -6,12 +6,12 @@ import itertools
 import json
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from kserve_llm.errors import GenerationFailed
@@ -29,7 +29,7 @@ _COMPILE_THREADS = 16
 _QUICK_COMPILE = 0.1  # CPU seconds that a step may be held up for
 
 
-class _Compiled:
+class _CompiledGrammar:
     """A grammar's first matcher. Its copies share one lexer, which grows with use and fails for all at its limit."""
 
     def __init__(self, vocabulary: LLTokenizer, source: str) -> None:
@@ -40,11 +40,11 @@ class _Compiled:
         self.spoiled = False
 
 
-class Guide:
+class GrammarMatcher:
     """One sequence's place in its grammar."""
 
-    def __init__(self, compiled: _Compiled, vocab_size: int) -> None:
-        self._shared: _Compiled | None = compiled
+    def __init__(self, compiled: _CompiledGrammar, vocab_size: int) -> None:
+        self._shared: _CompiledGrammar | None = compiled
         self._matcher = compiled.matcher.deep_copy()
         self._tokens: list[int] = []
         self._eos = compiled.vocabulary.eos_tokens
@@ -109,27 +109,27 @@ class Guide:
 
 
 class Grammars:
-    """Compiles on worker threads, each grammar once."""
+    """The engine's compiled grammars. Each is compiled once, on a worker thread."""
 
     def __init__(self, folder: str, vocab_size: int, eos_token_ids: Collection[int], trust_remote_code: bool) -> None:
         self._folder, self._trust_remote_code = folder, trust_remote_code
         self._vocab_size, self._eos = vocab_size, eos_token_ids
         self._vocabulary: LLTokenizer | None = None
         self._loading = threading.Lock()
-        self._cache: OrderedDict[str, Future[_Compiled]] = OrderedDict()
+        self._cache: LRUCache[str, Future[_CompiledGrammar]] = LRUCache(_CACHED_GRAMMARS)
         self._pool = ThreadPoolExecutor(_COMPILE_THREADS, "grammar")
         threading.stack_size(STACK_BYTES)  # for every later thread: masks are computed on the caller's
 
-    def compile(self, spec: GrammarSpec) -> Future[Guide]:
-        compiled = self._cache.pop(spec.source, None)
+    def compile(self, spec: GrammarSpec) -> Future[GrammarMatcher]:
+        compiled = self._cache.get(spec.source)
         if compiled is None or (compiled.done() and (compiled.exception() or compiled.result().spoiled)):
-            compiled = self._pool.submit(lambda: _Compiled(self.vocabulary(), spec.source))
-        self._cache[spec.source] = compiled
-        while len(self._cache) > _CACHED_GRAMMARS or sum(map(len, self._cache)) > _CACHED_CHARACTERS:
-            self._cache.popitem(last=False)
-        guide: Future[Guide] = Future()
-        compiled.add_done_callback(lambda done: self._deliver(done, guide))
-        return guide
+            compiled = self._pool.submit(lambda: _CompiledGrammar(self.vocabulary(), spec.source))
+            self._cache[spec.source] = compiled
+        while sum(map(len, self._cache)) > _CACHED_CHARACTERS:
+            self._cache.popitem()
+        matcher: Future[GrammarMatcher] = Future()
+        compiled.add_done_callback(lambda done: self._deliver(done, matcher))
+        return matcher
 
     def vocabulary(self) -> LLTokenizer:
         """Loading holds the GIL, for a time in proportion to the vocabulary's size, so a server asks at start-up."""
@@ -141,13 +141,11 @@ class Grammars:
                 self._vocabulary = load_vocabulary(tokenizer.backend_tokenizer.to_str(), self._vocab_size, self._eos)
             return self._vocabulary
 
-    def _deliver(self, compiled: Future[_Compiled], guide: Future[Guide]) -> None:
-        if not guide.set_running_or_notify_cancel():
-            return
+    def _deliver(self, compiled: Future[_CompiledGrammar], matcher: Future[GrammarMatcher]) -> None:
         if error := compiled.exception():
-            guide.set_exception(GenerationFailed(f"the constraint did not compile: {type(error).__name__}"))
+            matcher.set_exception(GenerationFailed(f"the constraint did not compile: {type(error).__name__}"))
         else:
-            guide.set_result(Guide(compiled.result(), self._vocab_size))
+            matcher.set_result(GrammarMatcher(compiled.result(), self._vocab_size))
 
 
 def load_vocabulary(tokenizer_json: str, vocab_size: int, eos_token_ids: Collection[int]) -> LLTokenizer:

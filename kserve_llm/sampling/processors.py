@@ -1,4 +1,4 @@
-"""The operator's logits processors: their interface, their loading, and one sequence's chain of them."""
+"""The operator's logits processors: their interface, their loading, and one sequence's list of them."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class LogitsProcessor:
         return logits
 
 
-class _Foreign(LogitsProcessor):
+class _BatchProcessor(LogitsProcessor):
     """A processor of transformers or outlines: both are called with a batch of ids and a batch of logits."""
 
     def __init__(self, call: Callable[[Tensor, Tensor], Tensor]) -> None:
@@ -70,7 +70,7 @@ class _Foreign(LogitsProcessor):
         return self._call(self._ids, logits[None]).squeeze(0)
 
 
-class Chain:
+class ProcessorList:
     """One sequence's processors, in the request's order."""
 
     def __init__(self, processors: list[tuple[str, LogitsProcessor]]) -> None:
@@ -78,7 +78,7 @@ class Chain:
 
     def accept(self, token: int) -> None:
         for name, processor in self._processors:
-            with _blame(name):
+            with _reporting_errors(name):
                 processor.accept(token)
 
     def apply(self, logits: Tensor) -> Tensor:
@@ -86,11 +86,11 @@ class Chain:
 
         result = logits
         for name, processor in self._processors:
-            with _blame(name):
+            with _reporting_errors(name):
                 result = processor.apply(result)
             if not isinstance(result, torch.Tensor) or result.shape != logits.shape or not result.is_floating_point():
                 raise GenerationFailed(f"logits processor {name} must return a tensor of {len(logits)} floats")
-            with _blame(name):
+            with _reporting_errors(name):
                 result = result.detach().to(logits)
                 best = result.max().item()  # NaN if any is
             if not math.isfinite(best):
@@ -131,14 +131,14 @@ class Processors:
             logger.exception("Logits processor %s could not be built", spec.name)
             raise InvalidRequest(f"could not build {spec.name}: {type(error).__name__}", field=_FIELD) from None
 
-    def start(self, specs: Sequence[ProcessorSpec], prompt: list[int]) -> Chain:
+    def start(self, specs: Sequence[ProcessorSpec], prompt: list[int]) -> ProcessorList:
         processors = []
         for spec in specs:
-            with _blame(spec.name):
+            with _reporting_errors(spec.name):
                 processor = self._build(spec)
                 processor.start(tuple(prompt))
             processors.append((spec.name, processor))
-        return Chain(processors)
+        return ProcessorList(processors)
 
     def _build(self, spec: ProcessorSpec) -> LogitsProcessor:
         factory = self._factories[spec.name]
@@ -152,7 +152,7 @@ class Processors:
             return processor
         if not callable(processor):
             raise TypeError(f"it gave a {type(processor).__name__}, which is not a logits processor")
-        return _Foreign(processor)
+        return _BatchProcessor(processor)
 
 
 def entry_for(cls: type) -> str:
@@ -228,7 +228,7 @@ def _check_types(factory: Callable[..., Any], spec: ProcessorSpec) -> None:
 
 
 @contextlib.contextmanager
-def _blame(name: str) -> Iterator[None]:
+def _reporting_errors(name: str) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:

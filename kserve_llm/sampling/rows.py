@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kserve_llm.parameters import Sampling
-from kserve_llm.sampling.processors import Chain
+from kserve_llm.sampling.processors import ProcessorList
 
 
 class History:
@@ -24,13 +24,15 @@ class History:
 
 @dataclass(slots=True)
 class Row:
+    """All that decides how a token is sampled from one row of logits."""
+
     sampling: Sampling
     choice: int
     position: int  # in the reply
     history: History | None = None
     draft: Sequence[int] = ()  # tokens taken to come between the history and this row
     mask: NDArray[np.int32] | None = None  # a grammar's, one bit a token
-    chain: Chain | None = None
+    processors: ProcessorList | None = None
     error: str | None = None  # set where a processor fails
 
 

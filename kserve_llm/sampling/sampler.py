@@ -16,12 +16,12 @@ from kserve_llm.types import LOGPROB_FLOOR, ScoredToken
 class Scores:
     """Tokens with their logprobs, on their way to the host."""
 
-    def __init__(self, logprobs: Tensor, tokens: Tensor, alternatives: Sequence[int], sound: Tensor | None) -> None:
+    def __init__(self, logprobs: Tensor, tokens: Tensor, alternatives: Sequence[int], valid: Tensor | None) -> None:
         self.tokens = tokens
         self._alternatives = [min(count, logprobs.shape[1]) for count in alternatives]
         table = logprobs.new_zeros((len(tokens), 1 + max(self._alternatives), 2), dtype=torch.float64)
         own = logprobs.gather(1, tokens[:, None])[:, 0]
-        table[:, 0, 0], table[:, 0, 1] = tokens, own if sound is None else own.where(sound, torch.nan)
+        table[:, 0, 0], table[:, 0, 1] = tokens, own if valid is None else own.where(valid, torch.nan)
         # Each count apart, or the order of ties would depend on what the neighbours asked for.
         for count in set(self._alternatives) - {0}:
             members = [index for index, each in enumerate(self._alternatives) if each == count]
@@ -48,8 +48,8 @@ def sample(logits: Tensor, rows: Sequence[Row], eos_token_ids: frozenset[int]) -
     logprobs = logits.log_softmax(-1)
     adjust(logits, rows, eos_token_ids)
     tokens = draw(logits, rows)
-    sound = logits.gather(1, tokens[:, None])[:, 0].isfinite()
-    return Scores(logprobs, tokens, [row.sampling.top_logprobs for row in rows], sound)
+    valid = logits.gather(1, tokens[:, None])[:, 0].isfinite()
+    return Scores(logprobs, tokens, [row.sampling.top_logprobs for row in rows], valid)
 
 
 def score(logits: Tensor, tokens: Sequence[int], alternatives: int) -> Scores:

@@ -68,8 +68,8 @@ def test_tokens_that_the_host_has_not_seen_come_from_the_last_draw(tiny_model, e
     runner = load(tiny_model)
     first, second = PROMPTS[1], PROMPTS[3]
     runner.forward(make_batch([(0, first[:5], 0, [0]), (1, second[:3], 0, [1])]))
-    drawn = torch.tensor([second[3], 7, first[5]])
-    batch = make_batch([(0, [-3], 5, [0]), (1, [-1, second[4]], 3, [1])], drawn=drawn)
+    sampled = torch.tensor([second[3], 7, first[5]])
+    batch = make_batch([(0, [-3], 5, [0]), (1, [-1, second[4]], 3, [1])], sampled=sampled)
     logprobs = runner.logits(runner.forward(batch), [None] * 3).log_softmax(-1)
     assert largest_error(logprobs, [expected[1][5], expected[3][3], expected[3][4]]) < 1e-4
 

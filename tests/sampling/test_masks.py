@@ -170,7 +170,7 @@ def test_a_grammar_compiles_once_and_a_slow_one_holds_up_no_other(tmp_path, monk
         return new_matcher(vocabulary, source)
 
     monkeypatch.setattr(grammar, "new_matcher", held)
-    monkeypatch.setattr(grammar, "_CACHED_GRAMMARS", 2)
+    monkeypatch.setattr(kit.grammars, "_cache", grammar.LRUCache(2))
     waiting = [kit.grammars.compile(slow) for _ in range(40)]
     assert kit.accepts(quick, "quick")
     assert not any(future.done() for future in waiting)

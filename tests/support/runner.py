@@ -3,11 +3,10 @@
 import itertools
 import random
 
-import numpy as np
 import torch
 
 from kserve_llm.config import EngineConfig
-from kserve_llm.models.batch import Batch
+from kserve_llm.models.batch import Batch, BatchEntry
 from kserve_llm.runtime.start import load_runner
 from kserve_llm.types import BLOCK_SIZE
 
@@ -21,32 +20,15 @@ def random_prompts(lengths, vocab_size=300, seed=0):
     return [[generator.randrange(4, vocab_size) for _ in range(length)] for length in lengths]
 
 
-def make_batch(pieces, *, long_rope=None, adapters=None, scored_rows=None, drawn=None):
+def make_batch(pieces, *, long_rope=None, adapters=None, scored_rows=None, sampled=None):
     """Each piece is (sequence id, its new tokens, their first position, its blocks). By default every row is scored."""
-    tables = np.zeros((len(pieces), max(len(blocks) for *_, blocks in pieces)), dtype=np.int32)
-    positions, slots = [], []
-    for row, (_, tokens, first, blocks) in zip(tables, pieces, strict=True):
-        row[: len(blocks)] = blocks
-        new = range(first, first + len(tokens))
-        positions += new
-        slots += [blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE for position in new]
-
-    def ints(values):
-        return np.array(list(values), dtype=np.int32)
-
-    return Batch(
-        tokens=ints(token for _, tokens, *_ in pieces for token in tokens),
-        positions=ints(positions),
-        cache_slots=ints(slots),
-        starts=ints(itertools.accumulate((len(tokens) for _, tokens, *_ in pieces), initial=0)),
-        context_lens=ints(first + len(tokens) for _, tokens, first, _ in pieces),
-        block_tables=tables,
-        long_rope=np.array(long_rope or [False] * len(pieces)),
-        sequence_ids=[piece[0] for piece in pieces],
-        adapters=adapters or [None] * len(pieces),
-        scored_rows=ints(range(len(positions)) if scored_rows is None else scored_rows),
-        drawn=drawn,
-    )
+    entries, row = [], 0
+    for index, (sequence_id, tokens, first, blocks) in enumerate(pieces):
+        scored = [at for at in range(len(tokens)) if scored_rows is None or row + at in scored_rows]
+        adapter, long = adapters and adapters[index], bool(long_rope and long_rope[index])
+        entries.append(BatchEntry(sequence_id, tokens, first, blocks, scored, adapter, long))
+        row += len(tokens)
+    return Batch.build(entries, sampled)
 
 
 def runner_logprobs(runner, prompts, *, chunk=24, decode=3, adapters=None):

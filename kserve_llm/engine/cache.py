@@ -1,0 +1,159 @@
+"""The KV cache as the scheduler sees it: what fits, and what is already there."""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from hashlib import sha256
+from itertools import takewhile
+
+from kserve_llm.engine.sequence import Sequence
+from kserve_llm.types import BLOCK_SIZE, ModelInfo
+
+
+class BlockPool:
+    """One group's blocks: which are free, which a sequence holds, and which are kept for a prefix to come again."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.tables: dict[Sequence, array[int]] = {}
+        self._untouched = 0  # blocks from here on were never used, and cost no memory on a CPU
+        self._blank: list[int] = []
+        self._idle: OrderedDict[int, None] = OrderedDict()  # free but still findable, oldest first
+        self._holders: dict[int, int] = {}
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return self.size - len(self._holders)
+
+    def find(self, hashes: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest prefix that is cached."""
+        return [self._block_of[digest] for digest in takewhile(self._block_of.__contains__, hashes)]
+
+    def free_beside(self, blocks: list[int]) -> int:
+        return self.free - sum(block in self._idle for block in blocks)
+
+    def share(self, sequence: Sequence, blocks: list[int]) -> None:
+        self.tables[sequence] = array("i", blocks)
+        for block in blocks:
+            self._idle.pop(block, None)
+            self._holders[block] = self._holders.get(block, 0) + 1
+
+    def allocate(self, sequence: Sequence) -> None:
+        if self._blank:
+            block = self._blank.pop()
+        elif self._untouched < self.size:
+            block, self._untouched = self._untouched, self._untouched + 1
+        else:
+            block, _ = self._idle.popitem(last=False)
+            del self._block_of[self._hash_of.pop(block)]
+        self._holders[block] = 1
+        self.tables[sequence].append(block)
+
+    def register(self, block: int, digest: bytes) -> None:
+        """The block is full and final, so others may share it."""
+        if digest not in self._block_of:
+            self._block_of[digest], self._hash_of[block] = block, digest
+
+    def release(self, sequence: Sequence) -> None:
+        for block in reversed(self.tables.pop(sequence)):  # a prefix's end is evicted before its start
+            self._holders[block] -= 1
+            if not self._holders[block]:
+                del self._holders[block]
+                if block in self._hash_of:
+                    self._idle[block] = None
+                else:
+                    self._blank.append(block)
+
+
+class CacheManager:
+    """Gives each group of layers a pool of blocks, and each running sequence a block table in every group."""
+
+    def __init__(self, info: ModelInfo, on_release: Callable[[int], None]) -> None:
+        # Where a group's blocks only count memory, no prefix can be shared and no token taken back.
+        self.paged = all(group.paged for group in info.cache_groups)
+        self._pools = [BlockPool(info.num_blocks) for _ in info.cache_groups]
+        self._on_release = on_release
+        self._registered: dict[Sequence, int] = {}  # how many of a running sequence's blocks others can find
+        self._hashes: dict[Sequence, list[bytes]] = {}
+
+    @property
+    def used_blocks(self) -> int:
+        return max(pool.size - pool.free for pool in self._pools)
+
+    def block_table(self, sequence: Sequence) -> "array[int]":
+        return self._pools[0].tables[sequence]
+
+    def next_block(self, sequence: Sequence) -> bytes | None:
+        """What a running sequence will add to the cache next, as a name that `waits_for` knows."""
+        index = self._registered[sequence]
+        known = self.paged and index < len(sequence.tokens) // BLOCK_SIZE
+        return self._block_hashes(sequence, index + 1)[index] if known else None
+
+    def waits_for(self, sequence: Sequence, coming: set[bytes | None]) -> bool:
+        """Whether the first block that a waiting sequence misses is among those that others are computing."""
+        count, _ = self._longest_hit(sequence)
+        return count < self._reusable(sequence) and self._hashes[sequence][count] in coming
+
+    def admit(self, sequence: Sequence, spare: int) -> int | None:
+        """Make room for all its tokens, and say how many are cached. None unless `spare` blocks would be left."""
+        (count, hits), blocks = self._longest_hit(sequence), _blocks_for(sequence.length)
+        if any(blocks - len(hit) + spare > pool.free_beside(hit) for pool, hit in hits.items()):
+            return None
+        for pool, hit in hits.items():
+            pool.share(sequence, hit)
+        self._registered[sequence] = count
+        self.grow(sequence, sequence.length)
+        return count * BLOCK_SIZE
+
+    def grow(self, sequence: Sequence, tokens: int) -> bool:
+        """Make room for this many tokens of a running sequence, if they fit."""
+        missing = _blocks_for(tokens) - len(self.block_table(sequence))
+        if missing > 0 and any(missing > pool.free for pool in self._pools):
+            return False
+        for _ in range(missing):
+            for pool in self._pools:
+                pool.allocate(sequence)
+        return True
+
+    def register(self, sequence: Sequence, tokens: int) -> None:
+        """Let others find the full blocks among its first `tokens`, which are computed and accepted."""
+        full = min(tokens, sequence.computed) // BLOCK_SIZE
+        if self.paged and full > self._registered.get(sequence, full):
+            hashes = self._block_hashes(sequence, full)
+            for pool in self._pools:
+                for index in range(self._registered[sequence], full):
+                    pool.register(pool.tables[sequence][index], hashes[index])
+            self._registered[sequence] = full
+
+    def release(self, sequence: Sequence) -> None:
+        """The sequence ended, running or waiting, or was preempted."""
+        self._hashes.pop(sequence, None)
+        if self._registered.pop(sequence, None) is not None:
+            for pool in self._pools:
+                pool.release(sequence)
+            self._on_release(sequence.job.id)
+
+    def _reusable(self, sequence: Sequence) -> int:
+        return sequence.skippable_tokens // BLOCK_SIZE if self.paged else 0
+
+    def _longest_hit(self, sequence: Sequence) -> tuple[int, dict[BlockPool, list[int]]]:
+        """The length in blocks of the longest prefix that every group holds, and each group's blocks of it."""
+        most = self._reusable(sequence)
+        hits = {pool: pool.find(self._block_hashes(sequence, most)[:most]) for pool in self._pools}
+        count = min(map(len, hits.values()))
+        return count, {pool: hit[:count] for pool, hit in hits.items()}
+
+    def _block_hashes(self, sequence: Sequence, count: int) -> list[bytes]:
+        """At least `count` blocks' hashes. Each covers all that the block's keys and values depend on."""
+        hashes, job = self._hashes.setdefault(sequence, []), sequence.job
+        for index in range(len(hashes), count):
+            root = (job.cache_salt, job.adapter, sequence.long_rope)
+            parent = hashes[-1] if hashes else sha256(ascii(root).encode()).digest()
+            hashes.append(sha256(parent + sequence.tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE]).digest())
+        return hashes
+
+
+def _blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
