@@ -91,6 +91,11 @@ class DeadlineExceeded(RequestError):
     error_type = "timeout"
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a class of error for a GPU's memory, and only a message for the host's."""
+    return type(error).__name__.endswith("MemoryError") or "allocate memory" in str(error)
+
+
 def excerpt(value: object, limit: int = 80) -> str:
     """Quote a client's value in a message: escaped, and short however long it was."""
     text = repr(value[: limit + 1] if isinstance(value, str) else value)

@@ -4,9 +4,8 @@ Activations are `[tokens, features]` or `[tokens, heads, width]`. A token's own 
 may be strided, as the slices of a joined projection are. Operations write into the caller's buffers.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Literal
 
 from torch import Tensor
 
@@ -38,6 +37,8 @@ class Layout:
 
 @dataclass(frozen=True, slots=True)
 class AttentionSpec:
+    """How one layer turns its queries and keys into weights."""
+
     scale: float
     window: int | None = None  # a token sees this many keys, its own included
     soft_cap: float | None = None
@@ -65,30 +66,3 @@ class LowRankWeights:
     scaling: float
     scale: Tensor | None = None  # [columns] float32, for DoRA
     shift: Tensor | None = None  # [columns] float32
-
-
-class Linear(Protocol):
-    """A layer's weights, held as its backend likes. The tensor that it was made from can be freed."""
-
-    in_features: int
-    out_features: int
-    nbytes: int
-
-    def __call__(self, x: Tensor, out: Tensor) -> None:
-        """`out = x @ weight.T + bias`. Each of `x` and `out` is float32 or of the model's dtype."""
-
-    def rows(self, ids: Tensor, out: Tensor) -> None:
-        """`out = weight[ids]`, so that a tied embedding needs no second copy."""
-
-
-class LowRank(Protocol):
-    """Every resident adapter's change to one layer. A replayed capture sees later `put`s."""
-
-    def pack(self, parts: Sequence[LowRankWeights]) -> Any:
-        """The slow half of loading, safe on any thread: up to three parts, on columns of their own."""
-
-    def put(self, slot: int, packed: Any | None) -> None:
-        """Fill a slot or empty it, between steps."""
-
-    def __call__(self, x: Tensor, out: Tensor, segments: Segments) -> None:
-        """Apply each sequence's adapter to its rows of `out`. An empty slot changes nothing."""

@@ -10,53 +10,48 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kserve_llm.kernels.base import (
-    Activation,
-    AttentionSpec,
-    LayerCache,
-    Layout,
-    Linear,
-    LowRank,
-    LowRankWeights,
-    Segments,
-)
+from kserve_llm.kernels.base import Activation, AttentionSpec, LayerCache, Layout, LowRankWeights, Segments
+from kserve_llm.kernels.weight import Weight
 from kserve_llm.types import BLOCK_SIZE
 
 _SCORES_AT_ONCE = 2**25  # a whole step's would take gigabytes, and more with each token of context
 
 
-def quantize_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Symmetric int8 values, and one float32 scale for each output feature."""
-    scales = weight.abs().amax(dim=1).float().clamp_min(1e-30) / 127
-    return (weight / scales[:, None]).round_().to(torch.int8), scales
+class Linear:
+    """A linear layer's weights, held as its backend likes. The `Weight` that it was made from can be freed."""
 
-
-class ReferenceLinear:
-    def __init__(self, weight: Tensor, bias: Tensor | None, int8: bool) -> None:
-        self.out_features, self.in_features = weight.shape
-        self.dtype, self.bias = weight.dtype, bias
-        self.scales: Tensor | None
-        self.weight, self.scales = quantize_int8(weight) if int8 else (weight, None)
-        self.nbytes = sum(part.nbytes for part in (self.weight, self.scales, bias) if part is not None)
-
-    def _plain(self, rows: Tensor | slice) -> Tensor:
-        if self.scales is None:
-            return self.weight[rows]
-        return (self.weight[rows] * self.scales[rows, None]).to(self.dtype)
+    def __init__(self, kernels: "Kernels", weight: Weight, bias: Tensor | None) -> None:
+        self.kernels, device, dtype = kernels, kernels.device, kernels.dtype
+        self.out_features, self.in_features = weight.values.shape
+        self.format, self.dtype, self.weight = weight.format, dtype, weight.stored(device, dtype)
+        self.bias = None if bias is None else bias.to(device, dtype).contiguous()
+        self.nbytes = self.weight.nbytes + (0 if self.bias is None else self.bias.nbytes)
 
     def __call__(self, x: Tensor, out: Tensor) -> None:
-        out.copy_(F.linear(x.to(self.dtype), self._plain(slice(None)), self.bias))
+        """`out = x @ weight.T + bias`. Each of `x` and `out` is float32 or of the model's dtype."""
+        out.copy_(F.linear(x.to(self.dtype), self.weight.widen().to(self.dtype), self.bias))
 
     def rows(self, ids: Tensor, out: Tensor) -> None:
-        out.copy_(self._plain(ids))
+        """`out = weight[ids]`, so that a tied embedding needs no second copy."""
+        out.copy_(self.weight.split(ids).widen().to(self.dtype))
+
+    def apply(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """The product in a new tensor, for a caller that has no buffers."""
+        out = x.new_empty(len(x), self.out_features, dtype=dtype)
+        self(x.contiguous(), out)
+        return out
 
 
-class ReferenceLowRank:
+class LowRank:
+    """Every resident adapter's change to one layer. A replayed capture sees later `put`s."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
         self.slots: dict[int, Sequence[LowRankWeights]] = {}
 
     def pack(self, parts: Sequence[LowRankWeights]) -> Any:
+        """The slow half of loading, safe on any thread: up to three parts, on columns of their own."""
+
         def moved(part: LowRankWeights) -> LowRankWeights:
             a, b = (matrix.to(self.device, self.dtype, copy=True) for matrix in (part.a, part.b))
             scale, shift = (None if row is None else row.to(self.device) for row in (part.scale, part.shift))
@@ -65,9 +60,11 @@ class ReferenceLowRank:
         return [moved(part) for part in parts]
 
     def put(self, slot: int, packed: Any | None) -> None:
+        """Fill a slot or empty it, between steps."""
         self.slots[slot] = packed or ()
 
     def __call__(self, x: Tensor, out: Tensor, segments: Segments) -> None:
+        """Apply each sequence's adapter to its rows of `out`. An empty slot changes nothing."""
         starts = segments.starts.tolist()
         for index, slot in enumerate(segments.adapter_slots.tolist()):
             rows = slice(starts[index], starts[index + 1])
@@ -82,6 +79,8 @@ class ReferenceLowRank:
 
 
 class Kernels:
+    """One backend's operations, for one device and dtype."""
+
     name = "reference"
     batch_invariant = False  # whether a row's bits are independent of the other rows
     captures = False  # whether `capture` saves anything
@@ -91,13 +90,12 @@ class Kernels:
         self.dtype = dtype  # of weights and the cache
         self.activation_dtype = dtype  # of the fused decoder's buffers
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None, *, int8: bool = False) -> Linear:
-        """From `[out_features, in_features]` of any float type, on any device."""
-        bias = None if bias is None else bias.to(self.device, self.dtype)
-        return ReferenceLinear(weight.to(self.device, self.dtype), bias, int8)
+    def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
+        """The weight may be of any float type, on any device."""
+        return Linear(self, weight, bias)
 
     def low_rank(self, in_features: int, out_features: int, slots: int, max_rank: int) -> LowRank:
-        return ReferenceLowRank(self.device, self.dtype)
+        return LowRank(self.device, self.dtype)
 
     def new_cache(self, blocks: int, kv_heads: int, key_dim: int, value_dim: int) -> LayerCache:
         """Never filled, so that on a CPU a page costs no memory until it is written."""
@@ -125,12 +123,12 @@ class Kernels:
         wide = x.float()
         out.copy_(wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight)
 
-    def rope(self, queries: Tensor, keys: Tensor, table: Tensor, rows: Tensor) -> None:
+    def rope(self, queries: Tensor, keys: Tensor, table: Tensor, table_rows: Tensor) -> None:
         """Rotate each head's first `table.shape[1]` values in place, pairing their two halves.
 
-        `table` is float32 `[positions, cosines then sines]`, and `rows` holds each token's row of it, as int32.
+        `table` is float32 `[positions, cosines then sines]`, and `table_rows` holds each token's row, as int32.
         """
-        cos, sin = table[rows, None].chunk(2, dim=-1)
+        cos, sin = table[table_rows, None].chunk(2, dim=-1)
         for heads in (queries, keys):
             rotated = heads[..., : table.shape[1]]
             first, second = rotated.float().chunk(2, dim=-1)

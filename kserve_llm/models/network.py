@@ -1,12 +1,12 @@
 """What the runner asks of each way to run a model, and where adapters attach to it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from kserve_llm.kernels.base import Layout, Linear, LowRank, Segments
+from kserve_llm.kernels.base import Layout, Segments
+from kserve_llm.kernels.reference import Linear, LowRank
 from kserve_llm.models.batch import Batch
 
 
@@ -24,7 +24,7 @@ class Projection:
 
 
 class TargetModule(NamedTuple):
-    """Where one of transformers' linear modules went: maybe joined to others, maybe split over ranks."""
+    """A linear module that an adapter may target, and where it went: maybe joined to others, maybe split over ranks."""
 
     projection: Projection
     in_features: int  # of the whole module
@@ -46,17 +46,21 @@ class Inputs:
 
 
 class Network(Protocol):
+    """A loaded model, from token ids to logits, on one rank."""
+
     path: str  # fused, packed or fallback
     vocab_size: int
     hidden_size: int  # width of an embedding
     weight_bytes: int
     cache_bytes_per_token: int
     rope_switch: int | None
-    targets: Mapping[str, TargetModule]  # by the module's name in transformers; the head is not among them
+    targets: dict[str, TargetModule]  # by the module's name in transformers; the head is not among them
     embedding_name: str
     head_name: str
     embedding_scale: float  # what `embed` multiplies the stored rows by
     head: Linear
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
 
     def allocate(self, blocks: int, max_tokens: int, max_model_len: int) -> None:
         """Make the cache and the buffers, in place of any earlier ones."""
@@ -71,5 +75,11 @@ class Network(Protocol):
 
     def postprocess_logits(self, logits: Tensor) -> None:
         """Scale or cap the head's float32 output in place, as the model does."""
+        if self.logit_scale != 1:
+            logits.mul_(self.logit_scale)
+        if self.logit_cap is not None:
+            logits.div_(self.logit_cap).tanh_().mul_(self.logit_cap)
 
-    def release(self, sequence_id: int) -> None: ...
+    def release(self, sequence_id: int) -> None:
+        """Forget what a sequence holds outside the paged cache."""
+        return

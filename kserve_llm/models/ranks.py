@@ -1,4 +1,4 @@
-"""One process's place in a model that is split over several."""
+"""A model that is split over several processes."""
 
 import os
 import socket
@@ -14,6 +14,8 @@ from kserve_llm.models.fused.families import Architecture
 
 @dataclass(frozen=True, slots=True)
 class Rank:
+    """Which of the tensor-parallel processes this is, and the collectives among them."""
+
     index: int = 0
     count: int = 1
 
@@ -35,7 +37,7 @@ class Rank:
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, init_method=f"file://{rendezvous}", rank=self.index, world_size=self.count)
 
-    def share(self, units: int, width: int = 1, offset: int = 0) -> slice:
+    def shard(self, units: int, width: int = 1, offset: int = 0) -> slice:
         """This rank's features, of `units` that are each `width` wide. Fewer units than ranks are replicated."""
         first = self.index * units // self.count
         return slice(offset + first * width, offset + (first + max(1, units // self.count)) * width)

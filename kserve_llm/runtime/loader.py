@@ -1,31 +1,33 @@
 """From settings to a runner. Whatever can be refused is refused before the weights are read."""
 
 import contextlib
+import functools
 import logging
 import re
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from kserve_llm.config import EngineConfig
-from kserve_llm.errors import StartupError
+from kserve_llm.errors import StartupError, is_out_of_memory
 from kserve_llm.kernels.select import select_kernels
+from kserve_llm.kernels.weight import FORMATS, Format
 from kserve_llm.models import config as model_config
 from kserve_llm.models.fused.decoder import Decoder
-from kserve_llm.models.fused.families import Architecture, NotFused, read_architecture
+from kserve_llm.models.fused.families import Architecture
+from kserve_llm.models.fused.reader import LayerReader
+from kserve_llm.models.fused.rope import NotFused
 from kserve_llm.models.network import Network
 from kserve_llm.models.ranks import Rank
 from kserve_llm.models.weights.checkpoint import Checkpoint, RandomWeights
 from kserve_llm.runtime import sizing
+from kserve_llm.runtime.lora.adapters import Adapters
 from kserve_llm.runtime.runner import LocalRunner
 from kserve_llm.runtime.stepper import Stepper, probe_batch
 from kserve_llm.storage.model import fetch_model, one_line, weight_files
 from kserve_llm.system.hardware import cpu_count, format_size
 from kserve_llm.types import BLOCK_SIZE, ModelInfo
-
-if TYPE_CHECKING:
-    from kserve_llm.runtime.lora.adapters import Adapters
 
 logger = logging.getLogger(__name__)
 
@@ -46,38 +48,36 @@ class Loader:
         self._eos_token_ids = model_config.eos_token_ids(self._hf_config, self._generation_config)
         self._architecture = self._choose_path()
         self._limits = sizing.choose_limits(config, self._hf_config, self.device)
-        self._checkpoint = None
-        if not config.random_weights:
-            self._checkpoint = Checkpoint(weight_files(self.folder, config.allow_pickle))
+        self._format = FORMATS[config.quantize]
+        files = [] if config.random_weights else weight_files(self.folder, config.allow_pickle)
+        self._checkpoint = Checkpoint(files, self._format)
         self._dtype = _choose_dtype(config, self._hf_config, self._checkpoint, self.device)
+        self._weight_bytes = functools.cache(self._estimate)
         if rank.index == 0:  # before any rank has taken its share
             spare = sizing.spare_memory(config, self.device, rank)
-            sizing.check_weights_fit(self._weight_bytes(), spare, config, self.device)
-        self._kernels = select_kernels(config, self.device, self._dtype)
+            sizing.check_weights_fit(self._weight_bytes, self._format, spare, self.device)
+        self._kernels = select_kernels(config.kernels, self.device, self._dtype, config.batch_invariant)
 
     def read_network(self) -> Network:
         name = model_config.architecture_name(self._hf_config)
-        self._progress(f"Loading {name}, about {format_size(self._weight_bytes())}, on {self.device}")
-        checkpoint, self._checkpoint = self._checkpoint, None  # pickled weights stay mapped while it lives
+        self._progress(f"Loading {name}, about {format_size(self._weight_bytes(self._format))}, on {self.device}")
+        checkpoint = self._checkpoint
+        del self._checkpoint  # pickled weights stay mapped while it lives
+        if self.config.random_weights:
+            checkpoint = RandomWeights(self._format, self.device, self._dtype)
         with _memory_errors(self.device):
             if self._architecture is None:
                 from kserve_llm.models.hf.general import load_general
 
                 del checkpoint
-                return load_general(self.folder, self._hf_config, self.config, self._kernels)
-            weights = checkpoint or RandomWeights(self.device, self._dtype)
-            int8 = self.config.quantize == "int8"
-            return Decoder(self._architecture, weights, self._kernels, self.rank, int8, self._progress)
+                return load_general(self.folder, self._hf_config, self.config, self._kernels, self._format)
+            return Decoder(LayerReader(self._architecture, checkpoint, self._kernels, self.rank), self._progress)
 
     @torch.no_grad()
     def make_runner(self, network: Network) -> LocalRunner:
         config, kernels, limits, rank = self.config, self._kernels, self._limits, self.rank
         with _memory_errors(self.device):
-            adapters = None
-            if config.serves_adapters:
-                from kserve_llm.runtime.lora.adapters import Adapters
-
-                adapters = Adapters(network, kernels, config, self.folder)
+            adapters = Adapters(network, kernels, config, self.folder) if config.serves_adapters else None
             spare = rank.all_reduce_min(self._spare_after_a_step(network, adapters), self.device)
             memory = sizing.divide_memory(config, limits, spare, network.cache_bytes_per_token, self.device)
             stepper = self._stepper(network, adapters, memory.blocks, memory.max_model_len)
@@ -90,8 +90,7 @@ class Loader:
             dtype=str(self._dtype).removeprefix("torch."),
             kernels=kernels.name,
             path=network.path,
-            # An all-reduce's order depends on the size of the batch, which matters from three terms on.
-            batch_invariant=kernels.batch_invariant and network.path == "fused" and rank.count <= 2,
+            batch_invariant=self._is_batch_invariant(network),
             threads=self._threads * rank.count,
             vocab_size=network.vocab_size,
             eos_token_ids=frozenset(token for token in self._eos_token_ids if 0 <= token < network.vocab_size),
@@ -117,7 +116,7 @@ class Loader:
                 raise NotFused("the checkpoint is already quantized")
             if model_config.runs_own_code(hf_config, config):
                 raise NotFused("--trust_remote_code selects the model's own code")
-            architecture = read_architecture(hf_config)
+            architecture = Architecture(hf_config)
         except NotFused as reason:
             model_config.refuse_encoders(hf_config)
             if config.model_path == "fused" or self.rank.count > 1:
@@ -128,19 +127,30 @@ class Loader:
         self.rank.check(architecture)
         return architecture
 
-    def _weight_bytes(self) -> int:
-        """An estimate, from before they are read."""
+    def _estimate(self, format: Format) -> int:
+        """What this rank's weights will take, before they are read."""
         if self._architecture:
-            return self._architecture.parameters(self.rank.count) * (
-                1 if self.config.quantize else self._dtype.itemsize
-            )
-        if self._checkpoint is None:
-            return 0
+            return self._architecture.weight_bytes(format, self._dtype, self.rank.count)
+        from kserve_llm.models.hf.general import general_bytes
+
         if model_config.quantization(self._hf_config):
             return self._checkpoint.file_bytes
-        return self._checkpoint.parameters * (1 if self.config.quantize else self._dtype.itemsize)
+        return general_bytes(self._hf_config, self.config, format, self._dtype)
 
-    def _stepper(self, network: Network, adapters: "Adapters | None", blocks: int, max_model_len: int) -> Stepper:
+    def _is_batch_invariant(self, network: Network) -> bool:
+        if network.path != "fused":
+            reason = f"the {network.path} path runs transformers' own operations, which choose their sums by the batch"
+        elif self.rank.count > 2:
+            reason = "with more than two ranks, the order of an all-reduce's sum depends on the batch"
+        elif not self._kernels.batch_invariant:
+            reason = "reference kernels are in use, which choose their sums by the batch"
+        else:
+            return True
+        if self.config.batch_invariant and self.rank.index == 0:
+            logger.warning("--batch_invariant DOES NOT HOLD: %s", reason)
+        return False
+
+    def _stepper(self, network: Network, adapters: Adapters | None, blocks: int, max_model_len: int) -> Stepper:
         return Stepper(
             network,
             self._kernels,
@@ -151,7 +161,7 @@ class Loader:
             max_model_len=max_model_len,
         )
 
-    def _spare_after_a_step(self, network: Network, adapters: "Adapters | None") -> int:
+    def _spare_after_a_step(self, network: Network, adapters: Adapters | None) -> int:
         """On a GPU, run the largest step on a cache of one block, and leave room for its peak."""
         device, limits = self.device, self._limits
         self.rank.barrier(device)  # every rank's weights are in memory now
@@ -190,12 +200,10 @@ def _choose_device(config: EngineConfig, rank: Rank) -> torch.device:
     return device
 
 
-def _choose_dtype(
-    config: EngineConfig, hf_config: Any, checkpoint: Checkpoint | None, device: torch.device
-) -> torch.dtype:
+def _choose_dtype(config: EngineConfig, hf_config: Any, checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
     if config.dtype != "auto":
         return {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}[config.dtype]
-    stored = checkpoint.dtype if checkpoint and not model_config.quantization(hf_config) else None
+    stored = None if model_config.quantization(hf_config) else checkpoint.dtype
     dtype: torch.dtype = stored or hf_config.dtype
     if device.type == "cpu":
         return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
@@ -208,6 +216,6 @@ def _memory_errors(device: torch.device) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         raise StartupError(f"{device} ran out of memory while loading: {one_line(error, 160)}") from None

@@ -1,12 +1,14 @@
 """How long, how many, and how much cache: the defaults that follow from the model and the hardware."""
 
 import logging
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from kserve_llm.config import EngineConfig
 from kserve_llm.errors import StartupError
+from kserve_llm.kernels.weight import FORMATS, Format
 from kserve_llm.models.ranks import Rank
 from kserve_llm.system.hardware import format_size, free_memory
 from kserve_llm.types import BLOCK_SIZE
@@ -21,12 +23,16 @@ _ADAPTER_SHARE = 0.2
 
 
 class Limits(NamedTuple):
+    """The most that a sequence and a step may hold."""
+
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
 
 
 class Memory(NamedTuple):
+    """How the memory beside the weights is divided, and the context that fits in it."""
+
     blocks: int
     max_model_len: int
     adapter_memory: int
@@ -51,11 +57,11 @@ def spare_memory(config: EngineConfig, device: torch.device, rank: Rank) -> int:
     return int(free - total * (1 - config.gpu_memory_utilization))
 
 
-def check_weights_fit(size: int, spare: int, config: EngineConfig, device: torch.device) -> None:
-    if size + _HEADROOM > spare:
+def check_weights_fit(bytes_in: Callable[[Format], int], format: Format, spare: int, device: torch.device) -> None:
+    if (size := bytes_in(format)) + _HEADROOM > spare:
         ways = ["raise the memory limit" if device.type == "cpu" else "raise --gpu_memory_utilization"]
         ways += ["raise --tensor_parallel_size"] if device.type == "cuda" else []
-        ways += [] if config.quantize else ["pass --quantize int8"]
+        ways += [f"pass --quantize {name}" for name, other in FORMATS.items() if name and bytes_in(other) < size]
         raise StartupError(
             f"the model needs {format_size(size + _HEADROOM)}, but {format_size(max(0, spare))} of memory is free "
             f"on {device}: {', '.join(ways)}, or take a smaller model"

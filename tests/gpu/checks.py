@@ -12,9 +12,11 @@ import torch
 
 from kserve_llm.config import EngineConfig
 from kserve_llm.engine.loop import Engine
+from kserve_llm.kernels import check as trials
 from kserve_llm.kernels.base import AttentionSpec, Layout, LowRankWeights, Segments
-from kserve_llm.kernels.cuda import load_cuda_kernels, trials
 from kserve_llm.kernels.reference import Kernels
+from kserve_llm.kernels.select import select_kernels
+from kserve_llm.kernels.weight import FORMATS, Weight
 from kserve_llm.parameters import Sampling
 from kserve_llm.runtime.start import load_runner
 from kserve_llm.sampling.rows import History, Row
@@ -87,24 +89,51 @@ def equals_reference(device, dtype, operation, seed):
     trials.compare(functools.partial(getattr(trials, operation), **random_shape(operation, seed, device)), kernels)
 
 
+def capture_trial(kernels):
+    """A replay must see new inputs, a new layout, and an adapter that came after the capture."""
+    data = trials._Data(kernels)
+    layout, later = data.layout((1, 1), (1, 17)), data.layout((1, 1), (18, 2))
+    x, out = data.normal(len(layout.cache_slots), 64), data.normal(len(layout.cache_slots), 4, 64)
+    joined, cache = x.new_empty(len(x), 6, 64), kernels.new_cache(4, 1, 64, 64)
+    layer, adapters = kernels.linear(Weight(data.normal(6 * 64, 64) / 8)), kernels.low_rank(64, 6 * 64, 1, 16)
+
+    def run():
+        layer(x, joined.flatten(1))
+        adapters(x, joined.flatten(1), layout.segments)
+        kernels.write_cache(joined[:, 4:5], joined[:, 5:], cache, layout)
+        kernels.attention(joined[:, :4], cache, layout, AttentionSpec(0.1), out)
+
+    replay = kernels.capture(run)
+    for buffer in (x, out, cache.keys, cache.values):
+        buffer.copy_(data.normal(*buffer.shape))
+    for name in ("cache_slots", "context_lens", "block_tables"):
+        getattr(layout, name).copy_(getattr(later, name))
+    adapters.put(0, adapters.pack([LowRankWeights(0, data.normal(4, 64) / 8, data.normal(6 * 64, 4) / 2, 1.0)]))
+    layout.segments.adapter_slots[1] = 0
+    replay()
+    return [joined, out]
+
+
 def passes_the_start_up_check(device, dtype, batch_invariant):
-    kernels = load_cuda_kernels(
-        torch.device(device), getattr(torch, dtype), forced=True, batch_invariant=batch_invariant
-    )
+    kernels = select_kernels("triton", torch.device(device), getattr(torch, dtype), batch_invariant)
+    trials.compare(capture_trial, kernels)
     assert (kernels.name, kernels.replaced, kernels.captures) == ("triton", [], True)
     assert kernels.batch_invariant == batch_invariant
 
 
 def a_broken_kernel_gives_way_to_its_reference(device):
     with (
-        mock.patch("kserve_llm.kernels.cuda.rowwise.rope"),  # does nothing
-        mock.patch("kserve_llm.kernels.cuda.rowwise.write_cache", side_effect=RuntimeError("no such device function")),
+        mock.patch("kserve_llm.kernels.cuda.backend.TritonKernels.rope"),  # does nothing
+        mock.patch(
+            "kserve_llm.kernels.cuda.backend.TritonKernels.write_cache",
+            side_effect=RuntimeError("no such device function"),
+        ),
         TestCase().assertLogs("kserve_llm", logging.WARNING) as log,
     ):
-        kernels = load_cuda_kernels(torch.device(device), torch.float16, forced=False, batch_invariant=True)
+        kernels = select_kernels("triton", torch.device(device), torch.float16, batch_invariant=True)
         assert (kernels.replaced, kernels.captures, kernels.batch_invariant) == (["rope", "write_cache"], False, False)
         trials.compare(trials.rope, kernels)
-        trials.compare(trials.capture, kernels)
+        trials.compare(capture_trial, kernels)
     assert "FAILED: the slow reference replaces rope. Results are no longer batch-invariant." in log.output[0]
     assert "write_cache. CUDA graphs are off. RuntimeError: no such device function" in log.output[1]
 
@@ -116,7 +145,7 @@ def attention_is_checked_again_for_the_models_own_heads(device):
         attention(queries * (1 + (cache.key_dim == 32)), cache, layout, spec, out, batch_invariant)
 
     with mock.patch("kserve_llm.kernels.cuda.backend.attention", wrong_when_narrow):
-        kernels = load_cuda_kernels(torch.device(device), torch.float16, forced=True, batch_invariant=False)
+        kernels = select_kernels("triton", torch.device(device), torch.float16)
         assert kernels.replaced == []
         trials.compare(functools.partial(trials.attention, key_dim=32), kernels)
     assert (kernels.replaced, kernels.captures) == (["attention"], False)
@@ -131,7 +160,7 @@ def a_row_has_the_same_bits_in_any_batch(device, dtype):
         return torch.randn(shape).to(device, kernels.dtype)
 
     x, cache = normal(length, 300), kernels.new_cache(10, 1, 32, 32)
-    layers = [kernels.linear(normal(96, 300) / 17, int8=int8) for int8 in (False, True)]
+    layers = [kernels.linear(Weight(normal(96, 300) / 17, format)) for format in FORMATS.values()]
     adapters = kernels.low_rank(300, 96, 1, 24)
     adapters.put(0, adapters.pack([LowRankWeights(0, normal(24, 300) / 17, normal(96, 24) / 5, 0.7)]))
     cache.keys.copy_(normal(*cache.keys.shape))

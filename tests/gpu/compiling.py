@@ -6,8 +6,9 @@ from unittest import mock
 
 import torch
 
+from kserve_llm.kernels import check as trials
 from kserve_llm.kernels.base import AttentionSpec
-from kserve_llm.kernels.cuda import trials
+from kserve_llm.kernels.weight import Weight
 from kserve_llm.runtime.runner import LocalRunner
 from tests.gpu.checks import OPERATIONS, unchecked
 
@@ -75,7 +76,7 @@ def kernels_for_other_batches(capability):
 
 def kernels_for_a_requests_logits(capability):
     """Those that a head of an odd size needs, beyond what the runner compiled at its start."""
-    head = unchecked("cpu", "bfloat16").linear(torch.zeros(33, 64))
+    head = unchecked("cpu", "bfloat16").linear(Weight(torch.zeros(33, 64)))
     network = SimpleNamespace(head=head, vocab_size=33, postprocess_logits=lambda logits: None)
     with _compiling(capability) as compiled:
         runner = LocalRunner(SimpleNamespace(kernels="triton", device="cpu"), network, None, None)

@@ -6,8 +6,8 @@ import multiprocessing
 import pytest
 import torch
 
+from kserve_llm.kernels import check as trials
 from kserve_llm.kernels.base import AttentionSpec
-from kserve_llm.kernels.cuda import trials
 from tests.gpu import checks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]

@@ -12,8 +12,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from kserve_llm.config import EngineConfig
 from kserve_llm.errors import StartupError
+from kserve_llm.kernels import select
+from kserve_llm.kernels.weight import FORMATS
+from kserve_llm.models.ranks import Rank
 from kserve_llm.runtime import sizing
+from kserve_llm.runtime.loader import Loader
 from tests.support.runner import largest_error, load, random_prompts, reference_logprobs, runner_logprobs
 from tests.support.shared import ROOT
 from tests.support.tiny import EOS, SECOND_EOS, save_tiny_model
@@ -186,6 +191,47 @@ def test_tied_and_int8_weights_take_less_memory(tmp_path):
     stored = sum(tensor.nbytes for tensor in load_file(tmp_path / "model.safetensors").values())
     assert stored <= load(tmp_path, kernels="reference").info.weight_bytes < 1.01 * stored
     assert load(tmp_path, kernels="reference", quantize="int8").info.weight_bytes < 0.55 * stored
+
+
+@pytest.mark.parametrize("quantize", FORMATS)
+@pytest.mark.parametrize(
+    ("family", "settings", "ranks"),
+    [
+        ("llama", {}, 1),
+        ("llama", {"tie_word_embeddings": True}, 1),
+        ("llama", {"num_key_value_heads": 1}, 2),  # each rank holds the one KV head
+        ("gpt_neox", {}, 1),  # an untied embedding, which stays as it is
+        ("gpt2", {}, 1),  # a tied one, beside a table of positions
+        ("mixtral", {"num_local_experts": 8}, 1),
+        ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}, 1),  # transposed experts
+        ("mamba", {}, 1),
+    ],
+)
+def test_the_memory_check_counts_what_the_weights_really_take(tmp_path, family, settings, ranks, quantize):
+    save_tiny_model(tmp_path, family, **settings)
+    config = EngineConfig(model_id=str(tmp_path), device="cpu", kernels="reference", quantize=quantize)
+    loader = Loader(config, Rank(0, ranks), print)
+    estimate = loader._weight_bytes(FORMATS[quantize])
+    assert estimate == pytest.approx(loader.read_network().weight_bytes, rel=0.025)
+
+
+@pytest.mark.parametrize(
+    ("settings", "ranks", "reason"),
+    [
+        ({"model_path": "packed"}, 1, "the packed path"),
+        ({"model_path": "fallback"}, 1, "the fallback path"),
+        ({}, 4, "more than two ranks"),
+        ({}, 1, "reference kernels"),
+    ],
+)
+def test_batch_invariance_that_cannot_hold_is_a_warning(tiny_model, settings, ranks, reason, monkeypatch, caplog):
+    monkeypatch.setattr(select, "_CPU_INFO", Path(tiny_model, "absent"))
+    loader = Loader(
+        EngineConfig(model_id=tiny_model, device="cpu", batch_invariant=True, **settings), Rank(0, ranks), print
+    )
+    assert not loader._is_batch_invariant(loader.read_network())
+    assert "--batch_invariant DOES NOT HOLD" in caplog.messages[-1]
+    assert reason in caplog.messages[-1]
 
 
 def test_random_weights_need_only_the_config(tiny_model, tmp_path):

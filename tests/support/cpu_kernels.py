@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from kserve_llm.kernels import cpu
+from kserve_llm.kernels import select
 from kserve_llm.kernels.base import Layout, Segments
 from kserve_llm.kernels.cpu.backend import CpuKernels
 from kserve_llm.kernels.cpu.native import Library
@@ -18,7 +18,7 @@ from kserve_llm.types import BLOCK_SIZE
 # The slow tests run the others again on special builds, which they name here as `name=path`.
 BUILDS_VARIABLE = "KSERVE_LLM_TEST_BUILDS"
 BUILDS = dict(entry.split("=") for entry in os.environ.get(BUILDS_VARIABLE, "").split())
-NATIVE = [name for name, needs in cpu._NEEDS.items() if needs <= cpu._processor_features()]
+NATIVE = [name for name in select._NEEDS if not select._missing_features(name)]
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 each_backend = pytest.mark.parametrize("name", list(BUILDS) or NATIVE)
@@ -28,7 +28,7 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtyp
 @cache
 def load(name, dtype):
     if name not in BUILDS:
-        return cpu.load_cpu_kernels(dtype, name)
+        return select.select_kernels(name, torch.device("cpu"), dtype)
     kernels = CpuKernels(name, Library(Path(BUILDS[name])), dtype)
     kernels._arena.take = lambda size: torch.empty(size, dtype=torch.uint8)  # the sanitizer guards only the heap
     return kernels

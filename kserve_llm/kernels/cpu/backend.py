@@ -6,22 +6,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kserve_llm.kernels.base import Activation, AttentionSpec, LayerCache, Layout, Linear, LowRank
+from kserve_llm.kernels.base import Activation, AttentionSpec, LayerCache, Layout
 from kserve_llm.kernels.cpu.arena import Arena
-from kserve_llm.kernels.cpu.native import (
-    FLOAT32,
-    INT32,
-    TYPES,
-    Library,
-    Op,
-    address,
-    double,
-    floats_or_null,
-    rows,
-    segment_words,
-)
+from kserve_llm.kernels.cpu.native import FLOAT32, INT32, TYPES, Library, Op, address, double, rows, segment_words
 from kserve_llm.kernels.cpu.weights import PackedLinear, PackedLowRank
-from kserve_llm.kernels.reference import Kernels
+from kserve_llm.kernels.reference import Kernels, Linear, LowRank
+from kserve_llm.kernels.weight import Weight
 from kserve_llm.types import BLOCK_SIZE
 
 _STRIP = 16  # see csrc/cache.h
@@ -40,6 +30,8 @@ def _cache_words(cache: LayerCache) -> tuple[int, ...]:
 
 
 class CpuKernels(Kernels):
+    """The C++ kernels. Activations are float32, whatever the weights' type."""
+
     batch_invariant = True
     captures = True
 
@@ -48,9 +40,8 @@ class CpuKernels(Kernels):
         self.name, self.activation_dtype = name, torch.float32
         self._library, self._arena = library, Arena()
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None, *, int8: bool = False) -> Linear:
-        weight = weight.to(self.device, self.dtype).contiguous()
-        return PackedLinear(self._library, self._arena, weight, None if bias is None else bias.to(self.dtype), int8)
+    def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
+        return PackedLinear(self._library, self._arena, weight, bias, self.dtype)
 
     def low_rank(self, in_features: int, out_features: int, slots: int, max_rank: int) -> LowRank:
         return PackedLowRank(self._library, self.dtype, in_features, out_features, slots, max_rank)
@@ -77,8 +68,18 @@ class CpuKernels(Kernels):
         )
         self._library.call(Op.RMS_NORM, words, x, weight, out, residual)
 
-    def rope(self, queries: Tensor, keys: Tensor, table: Tensor, rows: Tensor) -> None:
-        self._library.call(Op.ROPE, _rope_words(queries, keys, table, rows), queries, keys, table, rows)
+    def rope(self, queries: Tensor, keys: Tensor, table: Tensor, table_rows: Tensor) -> None:
+        (tokens, query_heads, width), key_heads, (positions, rotated) = queries.shape, keys.shape[1], table.shape
+        if rotated % 2 or rotated > width:
+            raise ValueError(f"the table's width must be even and at most {width}, got {rotated}")
+        words = (
+            *(tokens, query_heads, key_heads, width),
+            *rows("queries", queries, (tokens, query_heads, width), FLOAT32),
+            *rows("keys", keys, (tokens, key_heads, width), FLOAT32),
+            *rows("table", table, (positions, rotated), FLOAT32),
+            *(positions, rotated // 2, address("table_rows", table_rows, (tokens,), INT32)),
+        )
+        self._library.call(Op.ROPE, words, queries, keys, table, table_rows)
 
     def gated_activation(self, gate_up: Tensor, kind: Activation, out: Tensor) -> None:
         tokens, width = out.shape
@@ -114,21 +115,8 @@ class CpuKernels(Kernels):
             address("context_lens", layout.context_lens, (sequences,), INT32),
             address("block_tables", tables, (sequences, table_width), INT32, strided=True),
             *(tables.stride(0), table_width, heads // cache.kv_heads, spec.window or 0),
-            *(double(spec.scale), double(spec.soft_cap or 0), floats_or_null("sinks", spec.sinks, heads)),
+            *(double(spec.scale), double(spec.soft_cap or 0), address("sinks", spec.sinks, (heads,), FLOAT32)),
             *rows("queries", queries, (tokens, heads, cache.key_dim)),
             *rows("out", out, (tokens, heads, cache.value_dim)),
         )
         self._library.call(Op.ATTENTION, words, queries, cache, layout, spec, out)
-
-
-def _rope_words(queries: Tensor, keys: Tensor, table: Tensor, table_rows: Tensor) -> tuple[int, ...]:
-    (tokens, query_heads, width), key_heads, (positions, rotated) = queries.shape, keys.shape[1], table.shape
-    if rotated % 2 or rotated > width:
-        raise ValueError(f"the table's width must be even and at most {width}, got {rotated}")
-    return (
-        *(tokens, query_heads, key_heads, width),
-        *rows("queries", queries, (tokens, query_heads, width), FLOAT32),
-        *rows("keys", keys, (tokens, key_heads, width), FLOAT32),
-        *rows("table", table, (positions, rotated), FLOAT32),
-        *(positions, rotated // 2, address("rows", table_rows, (tokens,), INT32)),
-    )

@@ -1,10 +1,12 @@
-"""Load a kernel library, and turn calls into the tapes that it runs.
+"""Load a kernel library, and turn calls into the tapes that it runs. A tape is a list of calls, as integers.
 
 The library trusts every address and size on a tape, so they all pass through the checks here. Indices inside
 tensors can change between replays, so the library checks those itself.
 """
 
 import ctypes
+import functools
+import logging
 import struct
 import threading
 from array import array
@@ -15,34 +17,44 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from kserve_llm.kernels.base import Segments
+
+_warn_once = functools.cache(logging.getLogger(__name__).warning)
 
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 FLOAT32 = (torch.float32,)
 INT32 = (torch.int32,)
-
-
-class Op(IntEnum):
-    """In the order of `Tape` in csrc/tape.h. An operation's words are the fields of its C++ struct."""
-
-    PACK = 0
-    UNPACK = 1
-    LINEAR = 2
-    LOW_RANK = 3
-    RMS_NORM = 4
-    ROPE = 5
-    GATED_ACTIVATION = 6
-    WRITE_CACHE = 7
-    ATTENTION = 8
+# In the order of `Tape` in csrc/tape.h. An operation's words are the fields of its C++ struct.
+Op = IntEnum("Op", "PACK UNPACK LINEAR LOW_RANK RMS_NORM ROPE GATED_ACTIVATION WRITE_CACHE ATTENTION", start=0)
 
 
 class _Recording(threading.local):
+    """The tape that this thread is capturing, if any, and what keeps its memory alive."""
+
     tape: "array[int] | None" = None
     owners: list[Any]
 
 
+class _OnlyViews(TorchDispatchMode):
+    """Stops a capture at a torch operation that computes: a tape holds only C++ calls, so a replay would skip it."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first call imports torch's compiler, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {}) if func.is_view else None
+        # `reshape`, `to` and their like count as views, but may copy.
+        if result is None or (isinstance(result, Tensor) and result.untyped_storage() is not args[0].untyped_storage()):
+            raise NotImplementedError(str(func))
+        return result
+
+
 class Library:
+    """One instruction set's compiled kernels."""
+
     def __init__(self, path: Path) -> None:
         # ctypes releases the GIL. torch is loaded already, so the library binds to torch's own libgomp.
         library = ctypes.CDLL(str(path))
@@ -68,7 +80,11 @@ class Library:
         tape = self._recording.tape = array("q")
         owners = self._recording.owners = []
         try:
-            run()
+            with _OnlyViews():  # type: ignore[no-untyped-call]
+                run()
+        except NotImplementedError as error:
+            _warn_once("CPU STEPS ARE NOT CAPTURED, so they are slower: %s has no C++ kernel", str(error))
+            return run
         finally:
             self._recording.tape, self._recording.owners = None, []
 
@@ -82,8 +98,10 @@ class Library:
             raise RuntimeError(f"the CPU kernels failed: {fault.decode()}")
 
 
-def address(name: str, tensor: Tensor, shape: tuple[int, ...], types: Any, *, strided: bool = False) -> int:
+def address(name: str, tensor: Tensor | None, shape: tuple[int, ...], types: Any, *, strided: bool = False) -> int:
     """Where a tensor starts, once it is known to be as expected. With `strided`, its first axis may have gaps."""
+    if tensor is None:
+        return 0
     if tensor.shape != shape or tensor.dtype not in types or not tensor.is_cpu:
         raise ValueError(
             f"{name} must be {list(shape)} of {' or '.join(map(str, types))} on the CPU, "
@@ -106,10 +124,6 @@ def _has_contiguous_rows(shape: tuple[int, ...], strides: tuple[int, ...]) -> bo
 
 def rows(name: str, tensor: Tensor, shape: tuple[int, ...], types: Any = TYPES) -> tuple[int, int, int]:
     return address(name, tensor, shape, types, strided=True), tensor.stride(0), TYPES[tensor.dtype]
-
-
-def floats_or_null(name: str, tensor: Tensor | None, size: int) -> int:
-    return 0 if tensor is None else address(name, tensor, (size,), FLOAT32)
 
 
 def segment_words(segments: Segments, sequences: int, tokens: int) -> tuple[int, int, int]:

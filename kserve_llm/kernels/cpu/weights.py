@@ -10,19 +10,11 @@ from torch import Tensor
 
 from kserve_llm.kernels.base import LowRankWeights, Segments
 from kserve_llm.kernels.cpu.arena import Arena
-from kserve_llm.kernels.cpu.native import (
-    INT32,
-    TYPES,
-    Library,
-    Op,
-    address,
-    double,
-    floats_or_null,
-    rows,
-    segment_words,
-)
+from kserve_llm.kernels.cpu.native import FLOAT32, INT32, TYPES, Library, Op, address, double, rows, segment_words
+from kserve_llm.kernels.reference import Linear, LowRank
+from kserve_llm.kernels.weight import Weight
 
-_INT8_FORMAT, _FIRST_FACTOR_FORMAT = 3, 4  # see csrc/matrix.h
+_QUANTIZED_LAYOUTS, _FIRST_FACTOR_FORMAT = {"int8": 3}, 4  # see csrc/matrix.h
 _PARTS, _PART_WORDS = 3, 12  # see csrc/low_rank.h
 
 
@@ -36,19 +28,23 @@ def _own_floats(values: Tensor | None) -> Tensor | None:
     return None if values is None else values.detach().to("cpu", torch.float32, copy=True).contiguous()
 
 
-class PackedLinear:
-    def __init__(self, library: Library, arena: Arena, weight: Tensor, bias: Tensor | None, int8: bool) -> None:
-        self.out_features, self.in_features = shape = _matrix_shape("weight", weight)
+class PackedLinear(Linear):
+    """A matrix in the order that the C++ matmul reads. The library does the rounding, after it rotates int8 rows."""
+
+    def __init__(self, library: Library, arena: Arena, weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> None:
+        floats = weight.widen().to("cpu", dtype).contiguous()
+        self.out_features, self.in_features = shape = _matrix_shape("weight", floats)
         if 0 in shape:
             raise ValueError(f"weight must not be empty, got {list(shape)}")
-        self._library, self._bias = library, _own_floats(bias)
-        self._bias_address = floats_or_null("bias", self._bias, self.out_features)
-        form = _INT8_FORMAT if int8 else TYPES[weight.dtype]
+        self.format, self._library = weight.format, library
+        self.bias = _own_floats(None if bias is None else bias.to(dtype))
+        self._bias_address = address("bias", self.bias, (self.out_features,), FLOAT32)
+        form = TYPES[dtype] if self.format.layout == "float" else _QUANTIZED_LAYOUTS[self.format.layout]
         size = library.packed_bytes(form, *shape)
-        self.nbytes: int = size + (0 if self._bias is None else self._bias.nbytes)
+        self.nbytes = size + (0 if self.bias is None else self.bias.nbytes)
         self._memory = arena.take(size)
         self._matrix = (self._memory.data_ptr(), form, *shape)
-        library.run(Op.PACK, (*rows("weight", weight, shape), *self._matrix))
+        library.run(Op.PACK, (*rows("weight", floats, shape), *self._matrix))
 
     def __call__(self, x: Tensor, out: Tensor) -> None:
         tokens = x.shape[0]
@@ -74,12 +70,16 @@ class PackedLinear:
 
 
 class _Adapter(NamedTuple):
+    """One adapter's packed change to a layer: its entry for the table, and the memory that it points at."""
+
     fits: tuple[int, ...]  # the layers that it was checked against
     words: NDArray[np.int64]
     owners: list[Tensor | None]
 
 
-class PackedLowRank:
+class PackedLowRank(LowRank):
+    """A table of slots, each with the addresses of one adapter's packed factors."""
+
     def __init__(
         self, library: Library, dtype: torch.dtype, in_features: int, out_features: int, slots: int, max_rank: int
     ) -> None:
@@ -109,8 +109,8 @@ class PackedLowRank:
                 *self._pack_factor("b", part.b, (columns, rank), adapter),
                 part.start,
                 double(part.scaling),
-                floats_or_null("scale", scale, columns),
-                floats_or_null("shift", shift, columns),
+                address("scale", scale, (columns,), FLOAT32),
+                address("shift", shift, (columns,), FLOAT32),
             )
         return adapter
 

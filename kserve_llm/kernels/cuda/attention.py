@@ -3,9 +3,9 @@
 
 A program takes one KV head and a tile of rows, each row a token and one of the query heads that share that KV head.
 Sequences with few new tokens get a small tile, and where they are too few to fill the device their keys are shared
-out among lanes, in splits of a fixed size. The others get a large tile.
+out among splits, in runs of a fixed size. The others get a large tile.
 
-For batch invariance there is one tile shape and one lane. Key blocks begin at fixed positions, and a block that a
+For batch invariance there is one tile shape and no split. Key blocks begin at fixed positions, and a block that a
 row cannot see changes none of its bits, so a row's result is the same in whichever tile it falls.
 """
 
@@ -21,22 +21,23 @@ from kserve_llm.kernels.cuda.tiles import cdiv, count_tiles, find_tile, padded
 from kserve_llm.types import BLOCK_SIZE
 
 PAGE = tl.constexpr(BLOCK_SIZE)
-SPLIT = tl.constexpr(128)  # keys
-MAX_LANES = tl.constexpr(32)
+RUN = tl.constexpr(128)  # keys
+MAX_SPLITS = tl.constexpr(32)
 LOG2_E = tl.constexpr(log2(e))
 BUSY_PROGRAMS = 512  # about four for each multiprocessor of a large GPU
 _NO_WINDOW = 2**30
+_PER_STEP = ["starts", "lengths", "tables", "table_stride", "sequences", "fewest", "window", "splits"]
 
 
-@triton.jit(do_not_specialize=["starts", "lengths", "tables", "table_stride", "sequences", "fewest", "window", "lanes"])
+@triton.jit(do_not_specialize=_PER_STEP)
 def _attend(
     queries, key_pages, value_pages, out, partial, totals, sinks, starts, lengths, tables,
-    query_stride, out_stride, table_stride, sequences, fewest, window, lanes, scale, cap,
+    query_stride, out_stride, table_stride, sequences, fewest, window, splits, scale, cap,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SHORT: tl.constexpr,
 ):  # fmt: skip
     TOKENS: tl.constexpr = BLOCK_M // GROUP
-    kv_head, lane = tl.program_id(1), tl.program_id(2)
+    kv_head, split = tl.program_id(1), tl.program_id(2)
     if SHORT:
         sequence, first = tl.program_id(0), 0
     else:  # backwards, so that the tiles with the most keys start first
@@ -61,14 +62,14 @@ def _attend(
     total = tl.zeros([BLOCK_M], tl.float32)
     result = tl.zeros([BLOCK_M, BLOCK_V], tl.float32)
     if sinks is not None:
-        peak = tl.where(lane == 0, tl.load(sinks + head) * LOG2_E, peak)
-        total = tl.where(lane == 0, total + 1.0, total)
+        peak = tl.where(split == 0, tl.load(sinks + head) * LOG2_E, peak)
+        total = tl.where(split == 0, total + 1.0, total)
 
     oldest = tl.maximum(past + first - window + 1, 0)
     low, high = oldest // BLOCK_N * BLOCK_N, past + tl.minimum(first + TOKENS, count)
     if partial is not None:
-        share = tl.cdiv(tl.cdiv(high - low, SPLIT), lanes) * SPLIT
-        low += lane * share
+        share = tl.cdiv(tl.cdiv(high - low, RUN), splits) * RUN
+        low += split * share
         high = tl.minimum(high, low + share)
     table = tables + sequence.to(tl.int64) * table_stride
     first_keys = low + tl.arange(0, BLOCK_N)
@@ -98,7 +99,7 @@ def _attend(
 
     stored = real[:, None] & (value_at < VALUE_DIM)
     if partial is not None:
-        entry = ((sequence * TOKENS + token) * (KV_HEADS * GROUP) + head) * lanes + lane
+        entry = ((sequence * TOKENS + token) * (KV_HEADS * GROUP) + head) * splits + split
         tl.store(partial + entry[:, None] * VALUE_DIM + value_at, result, stored)
         tl.store(totals + entry * 2, peak, real)
         tl.store(totals + entry * 2 + 1, total, real)
@@ -107,17 +108,17 @@ def _attend(
         tl.store(out_rows[:, None] + value_at, result / tl.maximum(total, 1e-30)[:, None], stored)
 
 
-@triton.jit(do_not_specialize=["starts", "lanes"])
+@triton.jit(do_not_specialize=["starts", "splits"])
 def _merge(
-    partial, totals, out, starts, out_stride, lanes,
+    partial, totals, out, starts, out_stride, splits,
     HEADS: tl.constexpr, TOKENS: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_V: tl.constexpr,
 ):  # fmt: skip
     sequence, head, token = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     start = tl.load(starts + sequence)
     count = tl.load(starts + sequence + 1) - start
     if (token < count) & (count <= TOKENS):
-        lane, at = tl.arange(0, MAX_LANES), tl.arange(0, BLOCK_V)
-        entry, used = ((sequence * TOKENS + token) * HEADS + head) * lanes + lane, lane < lanes
+        split, at = tl.arange(0, MAX_SPLITS), tl.arange(0, BLOCK_V)
+        entry, used = ((sequence * TOKENS + token) * HEADS + head) * splits + split, split < splits
         peaks = tl.load(totals + entry * 2, used, -1e30)
         weights = tl.exp2(peaks - tl.max(peaks))
         total = tl.sum(tl.load(totals + entry * 2 + 1, used, 0.0) * weights)
@@ -138,28 +139,28 @@ def attention(
     window = min(spec.window or _NO_WINDOW, _NO_WINDOW)
     scale, cap = float(spec.scale), None if spec.soft_cap is None else float(spec.soft_cap)
 
-    def launch(tiles: int, block_m: int, *, short: bool, fewest: int = 0, lanes: int = 1) -> None:
+    def launch(tiles: int, block_m: int, *, short: bool, fewest: int = 0, splits: int = 1) -> None:
         partial = totals = None
-        if lanes > 1:
-            entries = sequences * (block_m // group) * heads * lanes
+        if splits > 1:
+            entries = sequences * (block_m // group) * heads * splits
             partial, totals = (out.new_empty(entries, width, dtype=torch.float32) for width in (cache.value_dim, 2))
-        _attend[(tiles, cache.kv_heads, lanes)](
+        _attend[(tiles, cache.kv_heads, splits)](
             queries, cache.keys, cache.values, out, partial, totals, spec.sinks, segments.starts, layout.context_lens,
-            tables, queries.stride(0), out.stride(0), tables.stride(0), sequences, fewest, window, lanes, scale, cap,
+            tables, queries.stride(0), out.stride(0), tables.stride(0), sequences, fewest, window, splits, scale, cap,
             cache.kv_heads, group, cache.key_dim, cache.value_dim, block_k, block_v, block_m, block_n, short,
             num_warps=8 if block_m > 64 else 4, num_stages=3 if bulk == 1 else 2,
         )  # fmt: skip
-        if lanes > 1:
+        if splits > 1:
             _merge[(sequences, heads, min(segments.max_rows, block_m // group))](
-                partial, totals, out, segments.starts, out.stride(0), lanes,
+                partial, totals, out, segments.starts, out.stride(0), splits,
                 heads, block_m // group, cache.value_dim, block_v,
             )  # fmt: skip
 
     short_rows = 0
     if not batch_invariant:
-        splits = cdiv(min(tables.shape[1] * BLOCK_SIZE, window), SPLIT.value)
-        lanes = max(1, min(BUSY_PROGRAMS // (sequences * cache.kv_heads), splits, MAX_LANES.value))
-        launch(sequences, padded(group, 16), short=True, lanes=lanes)
+        runs = cdiv(min(tables.shape[1] * BLOCK_SIZE, window), RUN.value)
+        splits = max(1, min(BUSY_PROGRAMS // (sequences * cache.kv_heads), runs, MAX_SPLITS.value))
+        launch(sequences, padded(group, 16), short=True, splits=splits)
         short_rows = padded(group, 16) // group
     if segments.max_rows > short_rows:
         block_m = padded(group, max(16, (64 if batch_invariant else 128) // bulk))

@@ -1,4 +1,4 @@
-"""The Triton kernels as one set, each trusted only after it has matched its reference on this device."""
+"""The Triton kernels as one backend."""
 
 import gc
 import logging
@@ -9,26 +9,33 @@ import torch
 from torch import Tensor
 
 from kserve_llm.errors import StartupError
-from kserve_llm.kernels.base import Activation, AttentionSpec, LayerCache, Layout, Linear, LowRank
-from kserve_llm.kernels.cuda import rowwise, trials
+from kserve_llm.kernels import check
+from kserve_llm.kernels.base import AttentionSpec, LayerCache, Layout
+from kserve_llm.kernels.cuda import rowwise
 from kserve_llm.kernels.cuda.attention import attention
 from kserve_llm.kernels.cuda.linear import TritonLinear
 from kserve_llm.kernels.cuda.low_rank import TritonLowRank
-from kserve_llm.kernels.reference import Kernels
+from kserve_llm.kernels.reference import Kernels, Linear, LowRank
+from kserve_llm.kernels.weight import Weight
 
 logger = logging.getLogger(__name__)
 
-_OPERATIONS = ("rms_norm", "rope", "gated_activation", "write_cache", "attention", "linear", "low_rank")
 _WAIT_FOR_THE_HOST = {"write_cache", "attention", "low_rank"}  # as references, so that no graph can hold them
 
 
 class TritonKernels(Kernels):
+    """The Triton kernels and CUDA graphs. An operation that fails its check gives way to its reference."""
+
     name = "triton"
     captures = True
+    rms_norm = staticmethod(rowwise.rms_norm)
+    rope = staticmethod(rowwise.rope)
+    gated_activation = staticmethod(rowwise.gated_activation)
+    write_cache = staticmethod(rowwise.write_cache)
 
     def __init__(self, device: torch.device, dtype: torch.dtype, batch_invariant: bool) -> None:
         super().__init__(device, dtype)
-        self.batch_invariant = self._fixed_order = batch_invariant
+        self.batch_invariant = batch_invariant
         self.replaced: list[str] = []  # the operations that failed, and now are their references
         self._attention_shapes: set[tuple[object, ...]] | None = None
         self._first_graph: torch.cuda.CUDAGraph | None = None  # a pool cannot be used again once it has no graph
@@ -38,18 +45,16 @@ class TritonKernels(Kernels):
             self._stream = torch.cuda.Stream(device)
             gc.collect()  # to free an earlier model's graphs in the middle of a capture would spoil it
 
-    def check(self) -> bool:
+    def check_all(self) -> bool:
         """Replace each operation that differs from its reference. Returns whether any is left."""
-        for operation in _OPERATIONS:
-            self._check(operation, getattr(trials, operation))
-        if self.captures:
-            self._check("capture", trials.capture)
+        for operation, trial in check.TRIALS.items():
+            self._check(operation, trial)
         self._attention_shapes = set()
-        return not set(_OPERATIONS) <= set(self.replaced)
+        return not check.TRIALS.keys() <= set(self.replaced)
 
-    def _check(self, operation: str, trial: trials.Trial) -> None:
+    def _check(self, operation: str, trial: check.Trial) -> None:
         try:
-            trials.compare(trial, self)
+            check.compare(trial, self)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # the compiler, the launcher and the comparison each have their own kinds
@@ -66,9 +71,9 @@ class TritonKernels(Kernels):
         setattr(self, operation, getattr(super(), operation))
         self.replaced.append(operation)
         losses = ""
-        if operation == "capture" or operation in _WAIT_FOR_THE_HOST:
+        if operation in _WAIT_FOR_THE_HOST:
             self.captures, losses = False, " CUDA graphs are off."
-        if operation != "capture" and self.batch_invariant:
+        if self.batch_invariant:
             self.batch_invariant, losses = False, f"{losses} Results are no longer batch-invariant."
         logger.warning("KERNEL CHECK FAILED: the slow reference replaces %s.%s %s", operation, losses, reason)
 
@@ -90,24 +95,11 @@ class TritonKernels(Kernels):
         self._first_graph = self._first_graph or graph
         return graph.replay
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None, *, int8: bool = False) -> Linear:
-        bias = None if bias is None else bias.to(self.device, self.dtype).contiguous()
-        return TritonLinear(weight.to(self.device, self.dtype).contiguous(), bias, int8, self._fixed_order)
+    def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
+        return TritonLinear(self, weight, bias)
 
     def low_rank(self, in_features: int, out_features: int, slots: int, max_rank: int) -> LowRank:
         return TritonLowRank(out_features, slots, max_rank, self.device, self.dtype)
-
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Tensor | None = None) -> None:
-        rowwise.rms_norm(x, weight, eps, out, residual)
-
-    def rope(self, queries: Tensor, keys: Tensor, table: Tensor, rows: Tensor) -> None:
-        rowwise.rope(queries, keys, table, rows)
-
-    def gated_activation(self, gate_up: Tensor, kind: Activation, out: Tensor) -> None:
-        rowwise.gated_activation(gate_up, kind, out)
-
-    def write_cache(self, keys: Tensor, values: Tensor, cache: LayerCache, layout: Layout) -> None:
-        rowwise.write_cache(keys, values, cache, layout)
 
     def attention(self, queries: Tensor, cache: LayerCache, layout: Layout, spec: AttentionSpec, out: Tensor) -> None:
         heads = cache.kv_heads, queries.shape[1] // cache.kv_heads, cache.key_dim, cache.value_dim
@@ -115,7 +107,7 @@ class TritonKernels(Kernels):
         if self._attention_shapes is not None and shape not in self._attention_shapes:
             # Each shape of head compiles to other code, so the model's own is checked on its first use.
             self._attention_shapes.add(shape)
-            self._check("attention", lambda kernels: trials.attention(kernels, replace(spec, window=200), *heads))
+            self._check("attention", lambda kernels: check.attention(kernels, replace(spec, window=200), *heads))
             self.attention(queries, cache, layout, spec, out)
         else:
-            attention(queries, cache, layout, spec, out, self._fixed_order)
+            attention(queries, cache, layout, spec, out, self.batch_invariant)

@@ -9,12 +9,14 @@ import triton.language as tl
 from torch import Tensor
 
 from kserve_llm.kernels.cuda.tiles import cdiv
-from kserve_llm.kernels.reference import ReferenceLinear
+from kserve_llm.kernels.reference import Linear
 
 BAND = tl.constexpr(8)  # row tiles that run together, and so share each weight tile in the L2 cache
 
 
 class _Tile(NamedTuple):
+    """The block of the product that one program computes, and how it is launched."""
+
     rows: int
     columns: int
     depth_bytes: int
@@ -54,22 +56,20 @@ def _matmul(
     tl.store(out + row.to(tl.int64)[:, None] * out_stride + column[None, :], result, inside)
 
 
-class TritonLinear(ReferenceLinear):
-    def __init__(self, weight: Tensor, bias: Tensor | None, int8: bool, batch_invariant: bool) -> None:
-        super().__init__(weight, bias, int8)
-        self._batch_invariant = batch_invariant
+class TritonLinear(Linear):
+    """A linear layer on a GPU. For batch invariance, every batch takes one tile shape, and so one order of sums."""
 
     def __call__(self, x: Tensor, out: Tensor) -> None:
-        x, rows = x.to(self.dtype), len(x)
-        if self.scales is None and out.dtype == self.dtype and not self._batch_invariant:
+        x, rows, weight, invariant = x.to(self.dtype), len(x), self.weight, self.kernels.batch_invariant
+        if self.format.layout == "float" and out.dtype == self.dtype and not invariant:
             if self.bias is None:
-                torch.mm(x, self.weight.T, out=out)
+                torch.mm(x, weight.values.T, out=out)
             else:
-                torch.addmm(self.bias, x, self.weight.T, out=out)
+                torch.addmm(self.bias, x, weight.values.T, out=out)
             return
-        tile = _SOME if self._batch_invariant or 16 < rows <= 128 else _FEW if rows <= 16 else _MANY
+        tile = _SOME if invariant or 16 < rows <= 128 else _FEW if rows <= 16 else _MANY
         _matmul[(cdiv(rows, tile.rows) * cdiv(self.out_features, tile.columns),)](
-            x, self.weight, self.scales, self.bias, out, rows, self.out_features, self.in_features,
+            x, weight.values, weight.scales, self.bias, out, rows, self.out_features, self.in_features,
             x.stride(0), out.stride(0), tile.rows, tile.columns, tile.depth_bytes // x.element_size(),
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip

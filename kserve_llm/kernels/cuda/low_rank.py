@@ -17,6 +17,7 @@ from torch import Tensor
 
 from kserve_llm.kernels.base import LowRankWeights, Segments
 from kserve_llm.kernels.cuda.tiles import cdiv, count_tiles, find_tile
+from kserve_llm.kernels.reference import LowRank
 
 PARTS = tl.constexpr(3)
 # The fields of a part in the table. The first four are addresses, and 0 where there is no tensor.
@@ -93,11 +94,15 @@ def _expand(middle, out, table, starts, slots, sequences, out_stride, max_rank, 
 
 
 class _Packed(NamedTuple):
+    """One adapter's change to a layer, on the device."""
+
     entries: Tensor  # [PARTS, FIELDS] int64
     tensors: list[Tensor]  # what the entries point to
 
 
-class TritonLowRank:
+class TritonLowRank(LowRank):
+    """A table of slots on the device, each with the addresses of one adapter's factors."""
+
     def __init__(self, out_features: int, slots: int, max_rank: int, device: torch.device, dtype: torch.dtype) -> None:
         self._out_features, self._max_rank, self._device, self._dtype = out_features, max_rank, device, dtype
         self._element = getattr(tl, str(dtype).removeprefix("torch."))
@@ -144,7 +149,7 @@ class TritonLowRank:
         _shrink[(tiles, PARTS.value, SLICES.value)](
             x, middle, *where, x.stride(0), x.shape[1], self._max_rank, self._element
         )
-        lanes = min(cdiv(self._out_features, BLOCK.value), cdiv(_BUSY_PROGRAMS, tiles))
-        _expand[(tiles, PARTS.value, lanes)](
+        programs = min(cdiv(self._out_features, BLOCK.value), cdiv(_BUSY_PROGRAMS, tiles))
+        _expand[(tiles, PARTS.value, programs)](
             middle, out, *where, out.stride(0), self._max_rank, self._element, num_warps=8
         )

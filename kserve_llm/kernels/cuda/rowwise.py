@@ -35,7 +35,7 @@ def _rms_norm(
     tl.store(out + token * out_stride + at, result, inside)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Tensor | None) -> None:
+def rms_norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Tensor | None = None) -> None:
     heads, width = x.shape[1] if x.dim() == 3 else 1, x.shape[-1]
     _rms_norm[(len(x),)](
         x, weight, out, residual, x.stride(0), out.stride(0), 0 if residual is None else residual.stride(0), eps,
@@ -69,11 +69,11 @@ def _rope(
         _rotate(keys + token * key_stride, cos, sin, pair, KV_HEADS, WIDTH, HALF, BLOCK_KV)
 
 
-def rope(queries: Tensor, keys: Tensor, table: Tensor, rows: Tensor) -> None:
+def rope(queries: Tensor, keys: Tensor, table: Tensor, table_rows: Tensor) -> None:
     (tokens, heads, width), kv_heads, half = queries.shape, keys.shape[1], table.shape[1] // 2
     _rope[(tokens, 2)](
-        queries, keys, table, rows, queries.stride(0), keys.stride(0), table.stride(0), heads, kv_heads, width, half,
-        padded(heads), padded(kv_heads), padded(half), num_warps=_warps(padded(heads) * padded(half)),
+        queries, keys, table, table_rows, queries.stride(0), keys.stride(0), table.stride(0), heads, kv_heads, width,
+        half, padded(heads), padded(kv_heads), padded(half), num_warps=_warps(padded(heads) * padded(half)),
     )  # fmt: skip
 
 

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 
 
-def padded(size: int, least: int = 1) -> int:
+def padded(size: int, minimum: int = 1) -> int:
     """A block's sides are powers of two, and at least 16 in `tl.dot`."""
-    return max(least, 1 << (size - 1).bit_length())
+    return max(minimum, 1 << (size - 1).bit_length())
 
 
 def cdiv(size: int, step: int) -> int:

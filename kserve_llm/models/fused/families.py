@@ -1,13 +1,14 @@
-"""Which models the fused decoder runs, and how their configs describe it."""
+"""Which models the fused decoder runs, and how their configs describe it. To add a family, add a row to `FAMILIES`."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
 
 from kserve_llm.kernels.base import Activation, AttentionSpec
-from kserve_llm.models.fused.rope import ROPE_TYPES, Rope, read_rope, rope_parameters
+from kserve_llm.kernels.weight import Format
+from kserve_llm.models.fused.rope import NotFused, Rope, read_rope
 
-_GEMMAS = ("gemma", "gemma2", "gemma3_text")
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", *_GEMMAS)
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -16,105 +17,107 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-class NotFused(Exception):
-    """The model needs something that the fused decoder lacks. The message says what."""
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """A family's parts, weight names and quirks. It reads a config's setting only where transformers reads it."""
+
+    parts: tuple[str, str] = ("attention", "gated_mlp")  # a layer's mixer and feed-forward, from `layers.PARTS`
+    body: str = "model"  # the module that holds the layers, in transformers
+    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # one name, where the checkpoint joins them
+    gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
+    input_norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")  # before each part
+    output_norms: tuple[str, ...] = ()  # on what each part adds to the residual
+    head_norms: tuple[str, ...] = ()  # on queries and keys
+    norm_offset: float = 0.0  # Gemma stores a norm's weight less one
+    scales_embedding: bool = False
+    windows: Literal["none", "all", "by_layer_type"] = "none"
+    rope_by_layer_type: bool = False
+    partial_rope: bool = False
+    # From here on, a string names the setting of config.json that holds the value.
+    activation: str = "hidden_act"
+    qkv_bias: str | bool = False
+    output_bias: str | bool = False
+    mlp_bias: str | bool = False
+    query_scalar: str | None = None  # in place of a head's width, in attention's scale
+    soft_cap: str | None = None
+    logit_cap: str | None = None
+    rope_layers: str | None = None  # whether each layer has RoPE
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+_BIASED = Family(qkv_bias="attention_bias", output_bias="attention_bias")
+_GEMMA = replace(_BIASED, norm_offset=1.0, scales_embedding=True)
+_LATER_GEMMA = replace(
+    _GEMMA,
+    input_norms=("input_layernorm", "pre_feedforward_layernorm"),
+    output_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
+    windows="by_layer_type",
+    activation="hidden_activation",
+    query_scalar="query_pre_attn_scalar",
+)
+_GEMMA3 = replace(_LATER_GEMMA, head_norms=("q_norm", "k_norm"), rope_by_layer_type=True)
+FAMILIES = {  # by model_type
+    "llama": replace(_BIASED, mlp_bias="mlp_bias"),
+    "mistral": Family(windows="all"),
+    "qwen2": Family(qkv_bias=True, windows="by_layer_type"),
+    "qwen3": replace(_BIASED, head_norms=("q_norm", "k_norm"), windows="by_layer_type"),
+    "smollm3": replace(_BIASED, mlp_bias="mlp_bias", windows="by_layer_type", rope_layers="no_rope_layers"),
+    "phi3": Family(qkv=("qkv_proj",), gate_up=("gate_up_proj",), windows="all", partial_rope=True),
+    "gemma": _GEMMA,
+    "gemma2": replace(_LATER_GEMMA, soft_cap="attn_logit_softcapping", logit_cap="final_logit_softcapping"),
+    "gemma3_text": replace(_GEMMA3, logit_cap="final_logit_softcapping"),
+    "gemma3": replace(_GEMMA3, body="model.language_model"),  # beside a vision tower
+}
+
+
 class Architecture:
-    body: str  # the module that holds the layers, in transformers
-    vocab_size: int
-    hidden_size: int
-    mlp_size: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    attention: tuple[AttentionSpec, ...]  # for each layer
-    ropes: tuple[Rope | None, ...]  # for each layer
-    activation: Activation
-    norm_eps: float
-    norm_offset: float  # Gemma stores a norm's weight less one
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
-    head_norms: bool  # on queries and keys
-    output_norms: bool  # on what attention and the MLP add to the residual
-    joined: bool  # the checkpoint already joins q, k and v, and gate and up
-    tied: bool
-    embedding_scale: float
-    logit_cap: float | None
+    """One model's shape: its config, read as its family says. Raises `NotFused` for what the decoder lacks."""
 
-    def parameters(self, ranks: int) -> int:
-        """Roughly, for one rank."""
-        layer = 2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.mlp_size
-        return self.hidden_size * (len(self.attention) * layer // ranks + self.vocab_size * (1 if self.tied else 2))
+    def __init__(self, hf_config: Any) -> None:
+        if hf_config.model_type not in FAMILIES:
+            raise NotFused(f"{hf_config.model_type} is not one of its families")
+        self.family = family = FAMILIES[hf_config.model_type]
+        self._config = config = hf_config.get_text_config()
+        if getattr(config, "is_heterogeneous", False):
+            raise NotFused("the layers have configs of their own")
+        if (activation := self.setting(family.activation)) not in _ACTIVATIONS:
+            raise NotFused(f"the activation is {activation}")
+        self.activation, self.tied = _ACTIVATIONS[activation], bool(hf_config.tie_word_embeddings)
+        self.vocab_size: int = config.vocab_size
+        self.hidden_size: int = config.hidden_size
+        self.mlp_size: int = config.intermediate_size
+        self.heads: int = config.num_attention_heads
+        self.kv_heads: int = config.num_key_value_heads
+        self.head_dim: int = getattr(config, "head_dim", None) or self.hidden_size // self.heads
+        self.depth: int = config.num_hidden_layers
+        self.norm_eps: float = config.rms_norm_eps
+        if self.head_dim % 2 or self.heads % self.kv_heads:
+            raise NotFused("the heads are of an odd width, or do not share KV heads evenly")
+        scale, soft_cap = (self.setting(family.query_scalar) or self.head_dim) ** -0.5, self.setting(family.soft_cap)
+        self.attention = [AttentionSpec(scale, window, soft_cap) for window in self._windows()]
+        self.ropes = self._ropes()
 
+    def setting(self, stated: str | bool | None) -> Any:
+        """The value of one of the family's fields, for this model."""
+        return getattr(self._config, stated) if isinstance(stated, str) else stated
 
-def read_architecture(hf_config: Any) -> Architecture:
-    """Each setting is read only for the families where transformers reads it."""
-    with_vision = hf_config.model_type == "gemma3"
-    config = hf_config.text_config if with_vision else hf_config
-    family = config.model_type
-    if family not in _FAMILIES:
-        raise NotFused(f"{family} is not one of its families")
-    if getattr(config, "is_heterogeneous", False):
-        raise NotFused("the layers have configs of their own")
-    later_gemma = family in ("gemma2", "gemma3_text")
-    activation = config.hidden_activation if later_gemma else config.hidden_act
-    if activation not in _ACTIVATIONS:
-        raise NotFused(f"the activation is {activation}")
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    if head_dim % 2 or config.num_attention_heads % config.num_key_value_heads:
-        raise NotFused("the heads are of an odd width, or do not share KV heads evenly")
-    scale = (config.query_pre_attn_scalar if later_gemma else head_dim) ** -0.5
-    soft_cap = config.attn_logit_softcapping if family == "gemma2" else None
-    attention_bias = family not in ("mistral", "qwen2", "phi3") and config.attention_bias
-    return Architecture(
-        body="model.language_model" if with_vision else "model",
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        mlp_size=config.intermediate_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=head_dim,
-        attention=tuple(AttentionSpec(scale, window, soft_cap) for window in _windows(config)),
-        ropes=_ropes(config, head_dim),
-        activation=_ACTIVATIONS[activation],
-        norm_eps=config.rms_norm_eps,
-        norm_offset=1.0 if family in _GEMMAS else 0.0,
-        qkv_bias=attention_bias or family == "qwen2",
-        output_bias=attention_bias,
-        mlp_bias=family in ("llama", "smollm3") and config.mlp_bias,
-        head_norms=family in ("qwen3", "gemma3_text"),
-        output_norms=later_gemma,
-        joined=family == "phi3",
-        tied=bool(hf_config.tie_word_embeddings),
-        embedding_scale=config.hidden_size**0.5 if family in _GEMMAS else 1.0,
-        logit_cap=config.final_logit_softcapping if later_gemma and not with_vision else None,
-    )
+    def weight_bytes(self, format: Format, dtype: torch.dtype, ranks: int) -> int:
+        """What one rank's matrices take. Norms and biases add about a thousandth."""
+        hidden, inner = self.hidden_size, self.mlp_size // ranks
+        queries, keys = self.heads // ranks * self.head_dim, max(1, self.kv_heads // ranks) * self.head_dim
+        layer = [(queries + 2 * keys, hidden), (hidden, queries), (2 * inner, hidden), (hidden, inner)]
+        shapes = layer * self.depth + [(self.vocab_size, hidden)] * (1 if self.tied else 2)
+        return sum(format.nbytes(rows, columns, dtype) for rows, columns in shapes)
 
+    def _windows(self) -> list[int | None]:
+        config = self._config
+        if self.family.windows != "by_layer_type":
+            return [config.sliding_window if self.family.windows == "all" else None] * self.depth
+        if others := set(config.layer_types) - {"full_attention", "sliding_attention"}:
+            raise NotFused(f"it has layers of the type {min(others)}")
+        return [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]
 
-def _windows(config: Any) -> list[int | None]:
-    if config.model_type in ("mistral", "phi3"):
-        return [config.sliding_window] * int(config.num_hidden_layers)
-    if config.model_type in ("llama", "gemma"):
-        return [None] * int(config.num_hidden_layers)
-    if others := set(config.layer_types) - {"full_attention", "sliding_attention"}:
-        raise NotFused(f"it has layers of the type {min(others)}")
-    return [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]
-
-
-def _ropes(config: Any, head_dim: int) -> tuple[Rope | None, ...]:
-    family = config.model_type
-    layer_types = config.layer_types if family == "gemma3_text" else [None] * config.num_hidden_layers
-    ropes = {}
-    for layer_type in set(layer_types):
-        parameters = rope_parameters(config, layer_type)
-        kind = parameters.get("rope_type")
-        if kind not in ROPE_TYPES or (kind == "longrope" and layer_type):
-            raise NotFused(f"the RoPE type is {kind}")
-        if parameters.get("partial_rotary_factor", 1.0) != 1.0 and family != "phi3":
-            raise NotFused(f"RoPE covers part of a head in {family}")
-        ropes[layer_type] = read_rope(config, head_dim, layer_type)
-    rotates = config.no_rope_layers if family == "smollm3" else [True] * len(layer_types)
-    return tuple(ropes[layer_type] if rotates[index] else None for index, layer_type in enumerate(layer_types))
+    def _ropes(self) -> list[Rope | None]:
+        kinds = self._config.layer_types if self.family.rope_by_layer_type else [None] * self.depth
+        ropes = {kind: read_rope(self._config, self.head_dim, kind, self.family.partial_rope) for kind in set(kinds)}
+        rotates = self.setting(self.family.rope_layers) or [True] * self.depth
+        return [ropes[kind] if rotates[index] else None for index, kind in enumerate(kinds)]

@@ -1,6 +1,5 @@
 """Rotary tables, from transformers' own frequencies."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,39 +8,37 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 # Dynamic RoPE changes only past the model's context, which is as far as a sequence may go.
-ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
+_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
+
+
+class NotFused(Exception):
+    """The model needs something that the fused decoder lacks. The message says what."""
 
 
 @dataclass(frozen=True, eq=False)
 class Rope:
+    """The frequencies by which a layer rotates its queries and keys."""
+
     frequencies: tuple[tuple[Tensor, float], ...]  # each with its scale; LongRoPE has a short set and a long one
     switch: int | None = None
 
     def table(self, length: int, device: torch.device) -> Tensor:
         """`length` rows of cosines and sines for each set of frequencies."""
-        width = 2 * len(self.frequencies[0][0])
-        table = torch.empty(len(self.frequencies), length, width, device=device)
-        positions = torch.arange(length, dtype=torch.float32, device=device)
-        for rows, (frequencies, scale) in zip(table, self.frequencies, strict=True):
-            angles = positions[:, None] * frequencies.to(device)
-            cos, sin = rows.chunk(2, dim=-1)
-            cos.copy_(angles.cos())
-            sin.copy_(angles.sin_())
-            rows.mul_(scale)
-        return table.flatten(0, 1)
+        positions = torch.arange(length, dtype=torch.float32, device=device)[:, None]
+        sets = [(positions * frequencies.to(device), scale) for frequencies, scale in self.frequencies]
+        return torch.cat([torch.cat((angles.cos(), angles.sin()), dim=1).mul_(scale) for angles, scale in sets])
 
 
-def rope_parameters(config: Any, layer_type: str | None) -> Mapping[str, Any]:
-    parameters: Mapping[str, Any] = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
-    return parameters
-
-
-def read_rope(config: Any, head_dim: int, layer_type: str | None) -> Rope:
+def read_rope(config: Any, head_dim: int, layer_type: str | None, may_be_partial: bool) -> Rope:
     """`layer_type` is for models that give each type of layer its own parameters."""
-    parameters = rope_parameters(config, layer_type)
-    kind = parameters["rope_type"]
+    parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    kind, share = parameters.get("rope_type"), parameters.get("partial_rotary_factor", 1.0)
+    if kind not in _ROPE_TYPES or (kind == "longrope" and layer_type):
+        raise NotFused(f"the RoPE type is {kind}")
+    if share != 1.0 and not may_be_partial:
+        raise NotFused(f"RoPE covers part of a head in {config.model_type}")
     if kind == "default":
-        width = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
+        width = int(head_dim * share)
         return Rope(((1.0 / parameters["rope_theta"] ** (torch.arange(0, width, 2).float() / width), 1.0),))
     short = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
     if kind != "longrope":

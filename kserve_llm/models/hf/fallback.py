@@ -12,23 +12,27 @@ from torch import Tensor
 from kserve_llm.kernels.base import Segments
 from kserve_llm.models.batch import Batch
 from kserve_llm.models.hf.probe import LENGTH, Plan, Probe
-from kserve_llm.models.hf.wrapped import Rows, Unsupported, WrappedModel
+from kserve_llm.models.hf.wrapped import ForwardPass, Unsupported, WrappedModel
 from kserve_llm.models.network import Inputs
 
 logger = logging.getLogger(__name__)
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
-_PIECE = 256  # tokens in a pass: eager attention holds a score for every head, token and key
+_CHUNK = 256  # tokens in a pass: eager attention holds a score for every head, token and key
 _TYPICAL_LENGTH = 512  # a recurrent state has one size, but memory is counted by the token
 
 
 @dataclass(slots=True)
 class _Sequence:
+    """What one sequence keeps between passes."""
+
     cache: Any = None
     history: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # embeddings and tokens, to start again from
 
 
 class Fallback:
+    """The fallback path. Its blocks only count memory: each sequence has a cache of its own."""
+
     path = "fallback"
 
     def __init__(self, wrapped: WrappedModel, probe: Probe) -> None:
@@ -37,7 +41,7 @@ class Fallback:
         self._sequences: dict[int, _Sequence] = {}
         parameters = inspect.signature(wrapped.model.forward).parameters
         self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in parameters), None)
-        self._reach = 0  # the most tokens that may continue a cache; more start the sequence again
+        self._max_new = 0  # the most tokens that may continue a cache; more start the sequence again
 
         def error(plan: Plan) -> float:
             try:
@@ -53,14 +57,14 @@ class Fallback:
         if probe.error(self.run, [(2,), (LENGTH - 2,)]) > probe.tolerance:
             raise Unsupported("its logits depend on later tokens, or on more than its head")
 
-        self._reach = _PIECE if self._cache_argument else 0
+        self._max_new = _CHUNK if self._cache_argument else 0
         stepwise = error([(2,), *[(1,)] * (LENGTH - 2)])
         if stepwise > probe.tolerance or not self._cache_argument:
-            self._reach = 0
+            self._max_new = 0
             logger.warning("This model has no cache that works, so every token computes its whole sequence again")
         # One token at a time is what transformers tests, so that error is the noise to compare with.
         elif error([(2,), (2,), (LENGTH - 4,)]) > max(2 * stepwise, 1e-4):
-            self._reach = 1
+            self._max_new = 1
             logger.info("This model's cache grows one token at a time, so each piece of a prompt starts it again")
 
         sizes = []
@@ -84,7 +88,7 @@ class Fallback:
             if position == 0:
                 self._sequences[sequence_id] = _Sequence()
             slot = inputs.layout.segments.adapter_slots[index : index + 1]
-            piece = _PIECE if self._reach == _PIECE else end - first
+            piece = _CHUNK if self._max_new == _CHUNK else end - first
             for start in range(first, end, piece):
                 rows = slice(start, min(start + piece, end))
                 new = hidden[rows].clone(), inputs.tokens[rows].clone()
@@ -95,21 +99,21 @@ class Fallback:
     def _extend(self, sequence: _Sequence, new: tuple[Tensor, Tensor], at: int, long: bool, slot: Tensor) -> Tensor:
         hidden, tokens = new
         count = len(tokens)
-        if self._reach < _PIECE:
+        if self._max_new < _CHUNK:
             sequence.history.append((hidden.clone(), tokens))
-            if count > self._reach:
+            if count > self._max_new:
                 hidden, tokens = (torch.cat(parts) for parts in zip(*sequence.history, strict=True))
                 sequence.cache, at = None, 0
         total, device = len(tokens), tokens.device
-        arguments: dict[str, Any] = {"use_cache": self._reach > 0}
-        if self._cache_argument and self._reach:
+        arguments: dict[str, Any] = {"use_cache": self._max_new > 0}
+        if self._cache_argument and self._max_new:
             arguments[self._cache_argument] = sequence.cache
         if self._give_positions:
             arguments["position_ids"] = torch.arange(at, at + total, device=device)[None]
         segments = Segments(torch.tensor([0, total], dtype=torch.int32, device=device), slot, total)
-        rows = Rows(hidden, tokens, torch.full((total,), long, device=device), segments)
+        rows = ForwardPass(hidden, tokens, torch.full((total,), long, device=device), segments)
         states, output = self._wrapped.states(rows, **arguments)
-        if self._reach:
+        if self._max_new:
             sequence.cache = output[self._cache_argument]
         return states[-count:]
 

@@ -1,5 +1,6 @@
 """Any transformers causal LM: packed where that is right, else one sequence at a time, else refused by name."""
 
+import copy
 import logging
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,15 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 from transformers.quantizers.auto import AutoHfQuantizer
 
 from kserve_llm.config import EngineConfig
-from kserve_llm.errors import StartupError
+from kserve_llm.errors import StartupError, is_out_of_memory
 from kserve_llm.kernels.reference import Kernels
+from kserve_llm.kernels.weight import Format
 from kserve_llm.models.batch import Batch
 from kserve_llm.models.config import architecture_name, quantization, runs_own_code
 from kserve_llm.models.hf.fallback import Fallback
 from kserve_llm.models.hf.packed import Packed
 from kserve_llm.models.hf.probe import Probe
-from kserve_llm.models.hf.wrapped import Unsupported, WrappedModel
+from kserve_llm.models.hf.wrapped import Unsupported, WrappedModel, wrapped_bytes
 from kserve_llm.models.network import Inputs, Network
 from kserve_llm.storage.model import one_line
 
@@ -25,10 +27,11 @@ logger = logging.getLogger(__name__)
 
 
 class _GeneralNetwork(WrappedModel):
-    def __init__(self, model: Any, config: EngineConfig, kernels: Kernels) -> None:
-        int8 = config.quantize == "int8"
-        super().__init__(model, kernels, int8)
-        self._executor = self._choose(config.model_path, Probe(self, int8))
+    """A transformers model, run by the packed path or else by the fallback."""
+
+    def __init__(self, model: Any, config: EngineConfig, kernels: Kernels, format: Format) -> None:
+        super().__init__(model, kernels, format)
+        self._executor = self._choose(config.model_path, Probe(self))
         self.keep_adaptable_targets()
         self.path, self.cache_bytes_per_token = self._executor.path, self._executor.cache_bytes_per_token
 
@@ -54,34 +57,42 @@ class _GeneralNetwork(WrappedModel):
         self._executor.release(sequence_id)
 
 
-def load_general(folder: Path, hf_config: Any, config: EngineConfig, kernels: Kernels) -> Network:
+def load_general(folder: Path, hf_config: Any, config: EngineConfig, kernels: Kernels, format: Format) -> Network:
     name = architecture_name(hf_config)
     if type(hf_config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not runs_own_code(hf_config, config):
         own_code = "AutoModelForCausalLM" in getattr(hf_config, "auto_map", ())
         remedy = "; pass --trust_remote_code to run its own code" if own_code else ""
         raise StartupError(f"transformers cannot run {name} as a causal language model{remedy}")
-    method = _check_quantization(hf_config, config)
+    method = _check_quantization(hf_config, config, format)
     try:
-        return _GeneralNetwork(_read(folder, hf_config, config, kernels), config, kernels)
-    except (StartupError, MemoryError, torch.OutOfMemoryError):
-        raise
+        return _GeneralNetwork(_read(folder, hf_config, config, kernels), config, kernels, format)
     except Exception as error:
+        if isinstance(error, StartupError) or is_out_of_memory(error):
+            raise
         logger.debug("Loading failed", exc_info=True)
         quantized = f", quantized with {method}," if method else ""
         raise StartupError(f"{name}{quantized} cannot be served: {_reason(error)}") from error
+
+
+def general_bytes(hf_config: Any, config: EngineConfig, format: Format, dtype: torch.dtype) -> int:
+    """What the weights will take, from a model without values."""
+    try:
+        return wrapped_bytes(_build(copy.deepcopy(hf_config), config, torch.device("meta"), dtype), format)
+    except Exception:  # loading will fail too, and say why
+        return 0
 
 
 def _reason(error: Exception) -> str:
     return str(error) if isinstance(error, Unsupported) else f"{type(error).__name__}: {one_line(error)}"
 
 
-def _check_quantization(hf_config: Any, config: EngineConfig) -> str | None:
+def _check_quantization(hf_config: Any, config: EngineConfig, format: Format) -> str | None:
     """The method that the checkpoint was quantized with, if any."""
     settings = quantization(hf_config)
     if settings is None or config.random_weights:
         return None
     method = str(settings.get("quant_method", "bitsandbytes" if "load_in_8bit" in settings else "an unnamed method"))
-    if config.quantize:
+    if format.quantize:
         raise StartupError(f"--quantize cannot apply: the checkpoint is already quantized with {method}")
     # transformers would skip a method that it does not know, and read the packed numbers as weights.
     if method == "an unnamed method" or not AutoHfQuantizer.supports_quant_method(settings):
@@ -89,13 +100,20 @@ def _check_quantization(hf_config: Any, config: EngineConfig) -> str | None:
     return method
 
 
-def _read(folder: Path, hf_config: Any, config: EngineConfig, kernels: Kernels) -> Any:
+def _options(config: EngineConfig, dtype: torch.dtype) -> dict[str, Any]:
     # Eager attention is each model's own definition: the others drop soft caps and sinks.
-    options = {"dtype": kernels.dtype, "attn_implementation": "eager", "trust_remote_code": config.trust_remote_code}
+    return {"dtype": dtype, "attn_implementation": "eager", "trust_remote_code": config.trust_remote_code}
+
+
+def _build(hf_config: Any, config: EngineConfig, device: torch.device, dtype: torch.dtype) -> Any:
+    with device:
+        return AutoModelForCausalLM.from_config(hf_config, **_options(config, dtype)).eval().requires_grad_(False)
+
+
+def _read(folder: Path, hf_config: Any, config: EngineConfig, kernels: Kernels) -> Any:
     if config.random_weights:
         torch.manual_seed(0)
-        with kernels.device:
-            return AutoModelForCausalLM.from_config(hf_config, **options).eval().requires_grad_(False)
+        return _build(hf_config, config, kernels.device, kernels.dtype)
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         folder,
         config=hf_config,
@@ -103,7 +121,7 @@ def _read(folder: Path, hf_config: Any, config: EngineConfig, kernels: Kernels) 
         use_safetensors=None if config.allow_pickle else True,
         ignore_mismatched_sizes=True,  # so that they are in the report, by name
         output_loading_info=True,
-        **options,
+        **_options(config, kernels.dtype),
     )
     model, report = loaded
     if missing := sorted(report["missing_keys"]):

@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from kserve_llm.kernels.base import AttentionSpec, LayerCache, Layout
 from kserve_llm.models.batch import Batch
 from kserve_llm.models.hf.probe import BLOCKS, Probe
-from kserve_llm.models.hf.wrapped import Rows, Unsupported, WrappedModel
+from kserve_llm.models.hf.wrapped import ForwardPass, Unsupported, WrappedModel
 from kserve_llm.models.network import Inputs
 
 _NAME = "kserve_llm"
@@ -23,6 +23,8 @@ AttentionMaskInterface.register(_NAME, lambda **kwargs: _running.get().mask(**kw
 
 
 class _Layer(NamedTuple):
+    """What the first pass showed of an attention layer."""
+
     spec: AttentionSpec
     kv_heads: int
     key_dim: int
@@ -30,7 +32,7 @@ class _Layer(NamedTuple):
 
 
 class Packed:
-    """Attention layers are learnt from the first pass, in the order in which the model calls them."""
+    """The packed path. It learns the attention layers from the first pass, in the order that the model calls them."""
 
     path = "packed"
 
@@ -65,7 +67,7 @@ class Packed:
 
     def run(self, hidden: Tensor, inputs: Inputs, batch: Batch) -> Tensor:
         self._layout, self._calls = inputs.layout, 0
-        rows = Rows(hidden, inputs.tokens, inputs.rope_rows != inputs.positions, inputs.layout.segments)
+        rows = ForwardPass(hidden, inputs.tokens, inputs.rope_rows != inputs.positions, inputs.layout.segments)
         positions = inputs.positions[None].long()
         token = _running.set(self)
         try:

@@ -20,9 +20,11 @@ BLOCKS = 2  # one for each sequence
 
 
 class Probe:
-    def __init__(self, wrapped: WrappedModel, int8: bool) -> None:
+    """Two short random sequences, and the logits that the model itself gives them."""
+
+    def __init__(self, wrapped: WrappedModel) -> None:
         self._wrapped = wrapped
-        self._exact = wrapped.kernels.dtype == torch.float32 and not int8
+        self._exact = wrapped.kernels.dtype == torch.float32 and not wrapped.head.format.quantize
         self.tolerance = 2e-3 if self._exact else 0.1
         # Low ids are common tokens, on which a real model is steadiest; the lowest are special.
         top = min(wrapped.vocab_size, 2000)
@@ -40,7 +42,8 @@ class Probe:
             owners = np.repeat(np.arange(len(done)), counts)
             positions = np.concatenate([np.arange(at, at + count) for at, count in zip(done, counts, strict=True)])
             done += np.array(counts, np.int32)
-            logits = self._wrapped.logits(self._step(run, owners, positions, done))
+            logits = self._wrapped.head.apply(self._step(run, owners, positions, done), torch.float32)
+            self._wrapped.postprocess_logits(logits)
             expected = torch.stack([self._expected[owner][at] for owner, at in zip(owners, positions, strict=True)])
             errors.append((logits - expected).std(-1) / expected.std(-1))
         rows = torch.cat(errors).nan_to_num(torch.inf)

@@ -1,7 +1,7 @@
 """A transformers model on our matmul, entered after its embedding and left before its head."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
-from kserve_llm.kernels.base import Linear, Segments
-from kserve_llm.kernels.reference import Kernels
-from kserve_llm.models.network import Projection, TargetModule
+from kserve_llm.kernels.base import Segments
+from kserve_llm.kernels.reference import Kernels, Linear
+from kserve_llm.kernels.weight import FLOAT, Format, Weight
+from kserve_llm.models.hf.experts import adopt_experts, expert_weights
+from kserve_llm.models.network import Network, Projection, TargetModule
 
 _ROUTERS = {"gate", "router"}  # small, and an error there picks another expert, so never quantized
 _METADATA = {
@@ -26,8 +28,8 @@ class Unsupported(Exception):
     """A way of running this model would give wrong results. The message says why."""
 
 
-class Rows(NamedTuple):
-    """One forward pass."""
+class ForwardPass(NamedTuple):
+    """The inputs of the pass that is running."""
 
     hidden: Tensor  # [tokens, hidden_size]
     tokens: Tensor
@@ -72,13 +74,29 @@ def _is_plain_linear(module: Any) -> bool:
     )
 
 
-class WrappedModel:
+def _weight_of(name: str, module: Any, format: Format) -> Weight:
+    values = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
+    return Weight(values, FLOAT if _ROUTERS & {*name.split(".")[-2:]} else format)
+
+
+def wrapped_bytes(model: Any, format: Format) -> int:
+    """What the weights will take once they are wrapped. The model may be on the meta device."""
+    sizes = {id(tensor): tensor.nbytes for tensor in (*model.parameters(), *model.buffers())}
+    for name, module in model.named_modules():
+        if _is_plain_linear(module):
+            sizes[id(module.weight)] = _weight_of(name, module, format).nbytes
+        for stack, weights in expert_weights(module, format).items():
+            sizes[id(getattr(module, stack))] = sum(weight.nbytes for weight in weights)
+    return sum(sizes.values())
+
+
+class WrappedModel(Network):
     """What the packed path and the fallback share. Outside `states`, the model still behaves as transformers' own."""
 
-    def __init__(self, model: Any, kernels: Kernels, int8: bool) -> None:
+    def __init__(self, model: Any, kernels: Kernels, format: Format) -> None:
         self.model, self.kernels = model, kernels
         self.config = model.config.get_text_config(decoder=True)
-        self._rows: Rows | None = None
+        self._pass: ForwardPass | None = None
         self._states: Tensor | None = None
         self._logits: Tensor | None = None  # given in place of the head's output, to see what the model does to it
         self._aligned: dict[str, bool] = {}  # whether a layer has always had one row for each token
@@ -87,70 +105,61 @@ class WrappedModel:
         if not isinstance(embedding, nn.Embedding) or head is None or not _is_plain_linear(head):
             raise Unsupported("it has no single token embedding and plain linear head")
         self.embedding_name, self.head_name = names[embedding], names[head]
-        self.hidden_size: int = embedding.embedding_dim
+        self.hidden_size = embedding.embedding_dim
         self.embedding_scale = float(torch.as_tensor(getattr(embedding, "embed_scale", 1.0)).to(kernels.dtype))
         tied = embedding.weight.data_ptr() == head.weight.data_ptr()
-        self.head = self._adopt(head, int8)
+        self.head = self._adopt(self.head_name, head, format)
         self.vocab_size = self.head.out_features
         if tied:
             embedding._parameters["weight"] = head.weight
         self._embed = embedding.forward
-        embedding.forward, head.forward = self._enter, self._leave  # type: ignore[method-assign, assignment]
+        embedding.forward, head.forward = self._embed_hook, self._head_hook  # type: ignore[method-assign, assignment]
 
-        targets: dict[str, TargetModule] = {}
-        self.targets: Mapping[str, TargetModule] = targets
+        self.targets, linears = {}, [self.head]
         for module, name in names.items():
+            linears += adopt_experts(module, format, kernels)
             if _is_plain_linear(module) and module.weight.dtype == kernels.dtype:
-                linear = self._adopt(module, int8 and not _ROUTERS & {*name.split(".")[-2:]})
-                projection, width, height = Projection(linear), linear.in_features, linear.out_features
-                targets[name] = TargetModule(
-                    projection, width, height, slice(0, width), (slice(0, height),), 0, module.bias
-                )
+                linears.append(self._adopt(name, module, format))
+                projection, width, height = Projection(linears[-1]), linears[-1].in_features, linears[-1].out_features
+                whole = slice(0, width), (slice(0, height),)
+                self.targets[name] = TargetModule(projection, width, height, *whole, 0, module.bias)
                 module.forward = partial(self._project, name, projection)
         kept = [tensor for tensor in (*model.parameters(), *model.buffers()) if not isinstance(tensor, _Placeholder)]
         if kernels.device.type == "cpu":
             for tensor in kept:
                 if type(tensor) in (Tensor, nn.Parameter):  # one view would keep the whole checkpoint mapped
                     tensor.data = tensor.data.clone()
-        linears = [self.head, *(target.projection.linear for target in self.targets.values())]
-        self.weight_bytes: int = sum(part.nbytes for part in (*kept, *linears))
+        self.weight_bytes = sum(part.nbytes for part in (*kept, *linears))
         self.rope_switch = self._pin_long_rope()
-        self._scale, self._cap = self._measure_scale_and_cap()
+        self.logit_scale, self.logit_cap = self._measure_scale_and_cap()
 
-    def _adopt(self, module: Any, int8: bool) -> Linear:
-        transposed = isinstance(module, Conv1D)
-        weight = module.weight.data
+    def _adopt(self, name: str, module: Any, format: Format) -> Linear:
         bias = None if module.bias is None else module.bias.data.clone()
-        linear = self.kernels.linear(weight.T.contiguous() if transposed else weight, bias, int8=int8)
-        placeholder = weight.new_empty(1).expand(weight.shape).as_subclass(_Placeholder)
-        placeholder.linear, placeholder.transposed = linear, transposed
+        linear = self.kernels.linear(_weight_of(name, module, format), bias)
+        placeholder = module.weight.data.new_empty(1).expand(module.weight.shape).as_subclass(_Placeholder)
+        placeholder.linear, placeholder.transposed = linear, isinstance(module, Conv1D)
         module._parameters["weight"] = placeholder
         return linear
 
     def _project(self, name: str, projection: Projection, x: Tensor) -> Tensor:
         flat = x.reshape(-1, x.shape[-1]).contiguous()
         out = flat.new_empty(len(flat), projection.linear.out_features)
-        if self._rows is None:
+        if self._pass is None:
             projection.linear(flat, out)
         elif len(flat):
-            projection(flat, out, self._rows.segments)
-            self._aligned[name] = self._aligned.get(name, True) and len(flat) == len(self._rows.tokens)
+            projection(flat, out, self._pass.segments)
+            self._aligned[name] = self._aligned.get(name, True) and len(flat) == len(self._pass.tokens)
         return out.view(*x.shape[:-1], out.shape[1])
 
-    def _enter(self, tokens: Tensor) -> Tensor:
-        return self._embed(tokens) if self._rows is None else self._rows.hidden.view(*tokens.shape, -1)
+    def _embed_hook(self, tokens: Tensor) -> Tensor:
+        return self._embed(tokens) if self._pass is None else self._pass.hidden.view(*tokens.shape, -1)
 
-    def _leave(self, x: Tensor) -> Tensor:
-        if self._rows is not None:
+    def _head_hook(self, x: Tensor) -> Tensor:
+        if self._pass is not None:
             self._states = x.reshape(-1, x.shape[-1])
             return x.new_zeros(1).expand(*x.shape[:-1], 1)
-        logits = self._raw_logits(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
+        logits = self.head.apply(x.reshape(-1, x.shape[-1]), torch.float32).view(*x.shape[:-1], -1)
         return logits if self._logits is None else logits.copy_(self._logits)
-
-    def _raw_logits(self, states: Tensor) -> Tensor:
-        logits = torch.empty(len(states), self.vocab_size, dtype=torch.float32, device=states.device)
-        self.head(states.contiguous(), logits)
-        return logits
 
     def _measure_scale_and_cap(self) -> tuple[float, float | None]:
         """Models name their logit scale and soft cap in many ways, so pass a tiny and a huge logit through."""
@@ -184,10 +193,10 @@ class WrappedModel:
         self, forward: Callable[..., Any], switch: int, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, ...]:
         short = forward(x, position_ids.clamp_max(switch - 1), *args, **kwargs)
-        if self._rows is None:
+        if self._pass is None:
             return tuple(short)
         long = forward(x, F.pad(position_ids, (0, 1), value=switch), *args, **kwargs)
-        chosen = self._rows.long_rope[:, None]
+        chosen = self._pass.long_rope[:, None]
         return tuple(torch.where(chosen, far[..., :-1, :], near) for far, near in zip(long, short, strict=True))
 
     def keep_adaptable_targets(self) -> None:
@@ -203,17 +212,6 @@ class WrappedModel:
     def embed(self, tokens: Tensor, out: Tensor) -> None:
         out.copy_(self._embed(tokens))
 
-    def postprocess_logits(self, logits: Tensor) -> None:
-        if self._cap is not None:
-            logits.mul_(self._scale / self._cap).tanh_().mul_(self._cap)
-        elif self._scale != 1:
-            logits.mul_(self._scale)
-
-    def logits(self, states: Tensor) -> Tensor:
-        logits = self._raw_logits(states)
-        self.postprocess_logits(logits)
-        return logits
-
     @torch.no_grad()
     def own_logits(self, tokens: Tensor) -> Tensor:
         """What the model itself gives for one whole sequence."""
@@ -221,12 +219,12 @@ class WrappedModel:
         return logits[0].float()
 
     @torch.no_grad()
-    def states(self, rows: Rows, **arguments: Any) -> tuple[Tensor, Any]:
+    def states(self, inputs: ForwardPass, **arguments: Any) -> tuple[Tensor, Any]:
         """The head's input for every row, and the rest of the model's output."""
-        self._rows = rows._replace(hidden=rows.hidden.to(self.kernels.dtype))
+        self._pass = inputs._replace(hidden=inputs.hidden.to(self.kernels.dtype))
         try:
-            output = self.model(input_ids=rows.tokens[None].long(), return_dict=True, **arguments)
+            output = self.model(input_ids=inputs.tokens[None].long(), return_dict=True, **arguments)
             assert self._states is not None
             return self._states, output
         finally:
-            self._rows = self._states = None
+            self._pass = self._states = None

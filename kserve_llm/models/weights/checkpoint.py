@@ -6,33 +6,32 @@ import zlib
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
 from kserve_llm.errors import StartupError
+from kserve_llm.kernels.weight import FLOAT, Format, Weight
 from kserve_llm.storage.model import one_line
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 
 
-class Weights(Protocol):
-    def __contains__(self, name: str) -> bool: ...
-
-    def read(self, name: str, *shape: int) -> Tensor:
-        """The result may map its file for as long as it lives: copy what is to be kept."""
-
-
 class _Entry(NamedTuple):
+    """Where a tensor is stored, and what the file says of it."""
+
     source: Path | Tensor
     shape: tuple[int, ...]
     dtype: torch.dtype | None  # None for what is not a plain float
 
 
 class Checkpoint:
-    def __init__(self, files: Sequence[Path]) -> None:
+    """The tensors in a model's files. Its matrices are to be held in `format`."""
+
+    def __init__(self, files: Sequence[Path], format: Format = FLOAT) -> None:
+        self.format = format
         self._entries: dict[str, _Entry] = {}
         self.file_bytes = sum(file.stat().st_size for file in files)
         for file in files:
@@ -48,10 +47,6 @@ class Checkpoint:
         return name in self._entries
 
     @property
-    def parameters(self) -> int:
-        return sum(math.prod(entry.shape) for entry in self._entries.values())
-
-    @property
     def dtype(self) -> torch.dtype | None:
         """The float type that holds the most values."""
         counts = Counter[torch.dtype]()
@@ -60,7 +55,11 @@ class Checkpoint:
                 counts[entry.dtype] += math.prod(entry.shape)
         return counts.most_common(1)[0][0] if counts else None
 
+    def matrix(self, name: str, out_features: int, in_features: int) -> Weight:
+        return Weight(self.read(name, out_features, in_features), self.format)
+
     def read(self, name: str, *shape: int) -> Tensor:
+        """The result may map its file for as long as it lives: copy what is to be kept."""
         entry = self._entries.get(name)
         if entry is None:
             raise StartupError(f"the weights are incomplete: {name} is missing")
@@ -76,14 +75,12 @@ class Checkpoint:
         return tensor
 
 
-class RandomWeights:
+class RandomWeights(Checkpoint):
     """Made up on the device. A tensor depends on its name alone, so every rank makes the same."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, format: Format, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__([], format)
         self._device, self._dtype = device, dtype
-
-    def __contains__(self, name: str) -> bool:
-        return False
 
     def read(self, name: str, *shape: int) -> Tensor:
         tensor = torch.empty(shape, device=self._device, dtype=self._dtype)

@@ -1,4 +1,4 @@
-"""Resident adapters: each has a slot, the same in every layer, by which the kernels find its weights."""
+"""Load adapters into the kernels' slots, and apply their changes to the embedding and the head."""
 
 import itertools
 from collections import defaultdict
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from kserve_llm.config import EngineConfig
 from kserve_llm.errors import InvalidRequest
-from kserve_llm.kernels.base import Linear, LowRank, LowRankWeights, Segments
-from kserve_llm.kernels.reference import Kernels
+from kserve_llm.kernels.base import LowRankWeights, Segments
+from kserve_llm.kernels.reference import Kernels, Linear, LowRank
+from kserve_llm.kernels.weight import Weight
 from kserve_llm.models.batch import Batch
 from kserve_llm.models.network import Network
 from kserve_llm.runtime.lora.base_weights import BaseWeights
@@ -22,6 +23,8 @@ from kserve_llm.types import AdapterSpec
 
 @dataclass(slots=True)
 class _Prepared:
+    """An adapter that is packed for the kernels, and needs only a slot."""
+
     packed: dict[LowRank, Any] = field(default_factory=dict)
     token_factors: Tensor | None = None  # [vocabulary, rank]: the first factor of the embedding's change
     embedding: Linear | None = None  # these two are from modules_to_save
@@ -29,6 +32,8 @@ class _Prepared:
 
 
 class Adapters:
+    """The resident adapters of one rank. Each has a slot, the same in every layer, by which the kernels find it."""
+
     def __init__(self, network: Network, kernels: Kernels, config: EngineConfig, checkpoint_folder: Path) -> None:
         def low_rank(in_features: int, out_features: int) -> LowRank:
             return kernels.low_rank(in_features, out_features, config.max_adapters, config.max_lora_rank)
@@ -75,33 +80,34 @@ class Adapters:
         for name, (weight, bias) in changes.replaced.items():
             self._check_finite(name, weight, bias)
         if embedding := changes.replaced.get(network.embedding_name):
-            prepared.embedding = kernels.linear(self._copy(embedding[0]))
+            prepared.embedding = kernels.linear(Weight(self._copy(embedding[0])))
         if head := changes.replaced.get(network.head_name):
             weight, bias = head
             if embedding and bias is None and torch.equal(weight, embedding[0]):
                 prepared.head = prepared.embedding
             else:
-                prepared.head = kernels.linear(self._copy(weight), None if bias is None else self._copy(bias))
+                prepared.head = kernels.linear(Weight(self._copy(weight)), None if bias is None else self._copy(bias))
         return prepared, nbytes + sum(each.nbytes for each in {prepared.embedding, prepared.head} if each)
 
     def _weights(self, name: str, factors: Factors) -> LowRankWeights:
         """This rank's share of a module's change."""
         network, base = self._network, self._base
         a, b, scaling, magnitude = factors
+        magnitude = None if magnitude is None else magnitude.to(self._kernels.device, torch.float32)
         if name == network.embedding_name:
-            scale = None if magnitude is None else _ratio(magnitude, base.embedding_norms(factors))
+            scale = None if magnitude is None else magnitude / base.embedding_norms(factors)
             return LowRankWeights(0, torch.eye(len(a), self._max_rank), b, scaling * network.embedding_scale, scale)
         if name == network.head_name:
             if magnitude is None:
                 return LowRankWeights(0, a, b, scaling)
-            scale = _ratio(magnitude, base.head_norms(factors))
+            scale = magnitude / base.head_norms(factors)
             return LowRankWeights(0, a, b, scaling, scale, _bias_shift(base.head_bias(), scale))
         target = network.targets[name]
         b = torch.cat([b[rows] for rows in target.outputs])
         if magnitude is None:
             return LowRankWeights(target.start, a[:, target.inputs], b, scaling)
         magnitude = torch.cat([magnitude[rows] for rows in target.outputs])
-        scale = _ratio(magnitude, base.target_norms(name, target, Factors(a, b, scaling)))
+        scale = magnitude / base.target_norms(name, target, Factors(a, b, scaling))
         return LowRankWeights(target.start, a[:, target.inputs], b, scaling, scale, _bias_shift(target.bias, scale))
 
     def _check_finite(self, name: str, *tensors: Tensor | None) -> None:
@@ -164,10 +170,6 @@ class Adapters:
         both = both.to(self._kernels.device, non_blocking=True)
         longest = max(last - first for first, last in itertools.pairwise(starts))
         return Segments(both[: len(starts)], both[len(starts) :], longest)
-
-
-def _ratio(magnitude: Tensor, norms: Tensor) -> Tensor:
-    return magnitude.to(norms) / norms
 
 
 def _bias_shift(bias: Tensor | None, scale: Tensor) -> Tensor | None:

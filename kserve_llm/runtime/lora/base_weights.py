@@ -10,7 +10,7 @@ from torch import Tensor
 from kserve_llm.config import EngineConfig
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.kernels.reference import Kernels
-from kserve_llm.models.fused.layers import _STORED_BODIES
+from kserve_llm.models.fused.reader import STORED_BODIES
 from kserve_llm.models.network import Network, TargetModule
 from kserve_llm.models.weights.checkpoint import Checkpoint
 from kserve_llm.runtime.lora.changes import Factors
@@ -20,7 +20,7 @@ _VALUES_AT_ONCE = 2**22  # a vocabulary's worth of float32 rows would not fit be
 
 
 class BaseWeights:
-    """Safe beside a running step. Results are float32, on the device."""
+    """Reads the base weights back, as float32 on the device. It is safe beside a running step."""
 
     def __init__(self, network: Network, kernels: Kernels, config: EngineConfig, folder: Path) -> None:
         self._network, self._device, self._config, self._folder = network, kernels.device, config, folder
@@ -45,15 +45,13 @@ class BaseWeights:
 
     def head_bias(self) -> Tensor:
         head = self._network.head
-        bias = torch.empty(1, head.out_features, device=self._device)
-        head(torch.zeros(1, head.in_features, device=self._device), bias)
-        return bias[0]
+        return head.apply(torch.zeros(1, head.in_features, device=self._device))[0]
 
     def check_copy(self, name: str, copy: Tensor) -> None:
         """It may differ by rounding to 16 bits, and by the kernels' rounding to a grid that spans each row."""
         blocks = self._vocabulary(name) if copy.ndim == 2 else iter([(slice(None), self.head_bias())])
         for where, rows in blocks:
-            step = rows.abs().amax(-1) / (127 if self._config.quantize else 1024)
+            step = rows.abs().amax(-1) * self._network.head.format.rounding
             # By each row's norm, as int8 rounds a rotated row, which moves the error between its values.
             allowed = rows.norm(dim=-1) / 128 + (step + 1e-6) * rows.shape[-1] ** 0.5
             if not ((copy[where].to(rows) - rows).norm(dim=-1) <= allowed).all():
@@ -90,7 +88,7 @@ class BaseWeights:
     def _stored(self, name: str, target: TargetModule) -> Tensor:
         if self._config.random_weights:
             raise InvalidRequest("use_dora is not supported with both --random_weights and --tensor_parallel_size")
-        spellings = (f"{body}layers.{name.rpartition('layers.')[2]}.weight" for body in _STORED_BODIES)
+        spellings = (f"{body}layers.{name.rpartition('layers.')[2]}.weight" for body in STORED_BODIES)
         stored = next(spelling for spelling in spellings if spelling in self._checkpoint)
         return self._checkpoint.read(stored, target.out_features, target.in_features)
 

@@ -34,6 +34,8 @@ class Factors(NamedTuple):
 
 @dataclass
 class Changes:
+    """All that one adapter does to the model."""
+
     factors: dict[str, Factors] = field(default_factory=dict)  # by module
     replaced: dict[str, tuple[Tensor, Tensor | None]] = field(default_factory=dict)  # a weight, and its bias
     unchanged: dict[str, Tensor] = field(default_factory=dict)  # peft's copies of the base model's own weights

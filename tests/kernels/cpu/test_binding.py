@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from kserve_llm.kernels import check, select
 from kserve_llm.kernels.base import AttentionSpec, LowRankWeights
+from kserve_llm.kernels.cpu import native
 from kserve_llm.kernels.cpu.arena import Arena
-from kserve_llm.kernels.cpu.check import differing_kernels
 from kserve_llm.kernels.reference import Kernels
+from kserve_llm.kernels.weight import Weight
 from tests.support.cpu_kernels import (
     each_backend,
     each_dtype,
@@ -33,7 +35,7 @@ class Layer:
 
     def __init__(self, kernels):
         torch.manual_seed(0)
-        self.kernels, self.linear = kernels, kernels.linear(torch.randn(96, 48) / 7, torch.randn(96))
+        self.kernels, self.linear = kernels, kernels.linear(Weight(torch.randn(96, 48) / 7), torch.randn(96))
         self.low_rank, self.cache = kernels.low_rank(48, 96, 2, 8), poisoned_cache(kernels, 4, 1, 24, 24)
         self.layout, self.ids = layout([[0], [1]], [range(2), range(1)]), ints([5, 6, 7])
         self.x, self.qkv, self.out = torch.zeros(3, 48), torch.zeros(3, 96), torch.zeros(3, 24)
@@ -44,7 +46,7 @@ class Layer:
     def run(self):
         kernels = self.kernels
         self.linear.rows(self.ids, self.x)
-        kernels.rms_norm(self.x, self.norm.clone(), 1e-6, self.x)  # only the capture holds this weight
+        kernels.rms_norm(self.x, self.norm, 1e-6, self.x)
         self.linear(self.x, self.qkv)
         self.low_rank(self.x, self.qkv, self.layout.segments)
         kernels.rope(self.queries, self.keys, self.table, self.positions)
@@ -67,7 +69,8 @@ class Layer:
 @each_backend
 @each_dtype
 def test_the_start_up_check_passes(name, dtype):
-    assert differing_kernels(load(name, dtype)) == []
+    for operation in check.TRIALS.keys() - {"write_cache"}:
+        check.compare(check.TRIALS[operation], load(name, dtype), select._CPU_TOLERANCE / 1.5)
 
 
 @each_backend
@@ -94,6 +97,7 @@ def test_a_replay_keeps_its_memory_alive(name):
     layer.advance()
     layer.run()
     replay, out, expected = layer.kernels.capture(layer.run), layer.out, layer.out.clone()
+    assert replay != layer.run
     del layer
     gc.collect()
     _litter = [torch.full((size,), torch.nan) for size in range(1, 400)]
@@ -136,6 +140,32 @@ def test_a_capture_records_only_its_own_thread_and_ends_on_an_error(name):
 
 
 @each_backend
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "in_torch",
+    [
+        lambda s: Kernels.rms_norm(s.kernels, s.out, s.norm[:24], 1e-6, s.out),  # a kernel that has no C++ version
+        lambda s: s.out.mul_(2),
+        lambda s: s.kernels.gated_activation(s.qkv[:, ::2].contiguous(), "silu", s.out),  # a view that copies
+        lambda s: s.kernels.rms_norm(s.out, s.norm[:24], abs(s.out[0, 0].item()), s.out),
+    ],
+)
+def test_a_capture_never_skips_work_that_torch_does(name, mode, in_torch, caplog):
+    native._warn_once.cache_clear()
+    replayed, direct = Layer(load(name, torch.float32)), Layer(load(name, torch.float32))
+    with mode():
+        replay = replayed.kernels.capture(lambda: (replayed.run(), in_torch(replayed)))
+        for _ in range(2):
+            replay()
+            direct.run()
+            in_torch(direct)
+            assert same_bits(replayed.out, direct.out)
+            replayed.advance()
+            direct.advance()
+    assert "CPU STEPS ARE NOT CAPTURED" in caplog.text
+
+
+@each_backend
 def test_an_emptied_slot_changes_nothing(name):
     layer = Layer(load(name, torch.float32))
     x, out, batch = torch.ones(1, 48), torch.zeros(1, 96), segments([1], [0])
@@ -159,9 +189,9 @@ MISTAKES = {
     "on meta": lambda s: s.linear(s.x.to("meta"), s.qkv),
     "each row of x must be contiguous": lambda s: s.linear(s.qkv[:, ::2], s.qkv),
     "ids must be contiguous": lambda s: s.linear.rows(ints([0]).expand(3), s.x),
-    r"bias must be \[3\]": lambda s: s.kernels.linear(s.x, s.norm),
-    "weight must have two axes": lambda s: s.kernels.linear(s.norm),
-    "weight must not be empty": lambda s: s.kernels.linear(s.x[:0]),
+    r"bias must be \[3\]": lambda s: s.kernels.linear(Weight(s.x), s.norm),
+    "weight must have two axes": lambda s: s.kernels.linear(Weight(s.norm)),
+    "weight must not be empty": lambda s: s.kernels.linear(Weight(s.x[:0])),
     r"weight must be \[96\]": lambda s: s.kernels.rms_norm(s.qkv, s.norm, 1e-6, s.qkv),
     "residual must be": lambda s: s.kernels.rms_norm(s.x, s.norm, 1e-6, s.x, s.x.half()),
     "gate_up must be": lambda s: s.kernels.gated_activation(s.x, "silu", s.x),

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from kserve_llm.errors import StartupError
-from kserve_llm.kernels import cpu
+from kserve_llm.kernels import select
 from kserve_llm.kernels.cpu.backend import CpuKernels
 from kserve_llm.kernels.cpu.native import Op
 from tests.support.cpu_kernels import NATIVE, load
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(not NATIVE, reason="needs AVX2")
 
 
 def test_auto_takes_the_best_that_the_processor_has(caplog):
-    kernels = cpu.load_cpu_kernels(torch.bfloat16, "auto")
+    kernels = select.select_kernels("auto", torch.device("cpu"), torch.bfloat16)
     assert (kernels.name, kernels.dtype, kernels.activation_dtype) == (NATIVE[0], torch.bfloat16, torch.float32)
     assert kernels.batch_invariant
     assert kernels.captures
@@ -28,15 +28,15 @@ def test_auto_takes_the_best_that_the_processor_has(caplog):
 
 def old_processor(patch, folder):
     (folder / "cpuinfo").write_text("processor\t: 0\nflags\t\t: fpu sse2 avx f16c\n")
-    patch.setattr(cpu, "_CPU_INFO", folder / "cpuinfo")
+    patch.setattr(select, "_CPU_INFO", folder / "cpuinfo")
 
 
 def other_system(patch, folder):
-    patch.setattr(cpu, "_CPU_INFO", folder / "absent")
+    patch.setattr(select, "_CPU_INFO", folder / "absent")
 
 
 def not_built(patch, folder):
-    patch.setattr(cpu, "_FOLDER", folder)
+    patch.setattr(select, "_FOLDER", folder)
 
 
 def damaged(patch, folder):
@@ -56,16 +56,16 @@ def miscompiled(patch, folder):
         (other_system, "does not report avx2, f16c, fma$"),
         (not_built, "was not built"),
         (damaged, "does not work"),
-        (miscompiled, "wrong results in activation$"),
+        (miscompiled, "wrong results in gated_activation$"),
     ],
 )
 def test_auto_steps_down_and_a_forced_choice_is_refused(fault, reason, monkeypatch, tmp_path, caplog):
     fault(monkeypatch, tmp_path)
-    assert cpu.load_cpu_kernels(torch.bfloat16, "auto").name == "reference"
+    assert select.select_kernels("auto", torch.device("cpu"), torch.bfloat16).name == "reference"
     assert caplog.records[-1].levelno == logging.WARNING
     assert re.search(f"reference kernels.*{reason}", caplog.messages[-1])
     with pytest.raises(StartupError, match=f"--kernels avx2 cannot run: .*{reason}"):
-        cpu.load_cpu_kernels(torch.bfloat16, "avx2")
+        select.select_kernels("avx2", torch.device("cpu"), torch.bfloat16)
 
 
 def test_a_library_from_other_sources_refuses_the_tape():
@@ -76,11 +76,11 @@ def test_a_library_from_other_sources_refuses_the_tape():
 def test_the_kernels_share_the_threads_of_torch():
     script = """
 import os, torch
-from kserve_llm.kernels.cpu import load_cpu_kernels
+from kserve_llm.kernels.select import select_kernels
 torch.set_num_threads(3)
 torch.ones(10**6).sum()
 before = len(os.listdir("/proc/self/task"))
-load_cpu_kernels(torch.bfloat16, "avx2")
+select_kernels("avx2", torch.device("cpu"), torch.bfloat16)
 copies = {line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line}
 print(len(os.listdir("/proc/self/task")) - before, len(copies))
 """

@@ -8,6 +8,7 @@ import torch
 
 from kserve_llm.kernels.base import AttentionSpec, LowRankWeights
 from kserve_llm.kernels.reference import Kernels
+from kserve_llm.kernels.weight import FLOAT, INT8, Weight
 from kserve_llm.types import BLOCK_SIZE
 from tests.support.cpu_kernels import (
     each_backend,
@@ -60,7 +61,7 @@ def test_linear(name, dtype, int8):
         bias = rng.choice([None, torch.randn(outputs).to(dtype)])
         x = (torch.randn(tokens, inputs) * 10 ** rng.uniform(-2, 2)).to(rng.choice([dtype, torch.float32]))
         out = strided(torch.zeros(tokens, outputs, dtype=rng.choice([dtype, torch.float32])))
-        load(name, dtype).linear(weight, bias, int8=int8)(strided(x), out)
+        load(name, dtype).linear(Weight(weight, INT8 if int8 else FLOAT), bias)(strided(x), out)
 
         plain = weight.double()
         expected = x.double() @ plain.T + (0 if bias is None else bias.double())
@@ -80,7 +81,7 @@ def test_integer_sums_do_not_overflow(name, int8, size):
     weight = torch.cat([x * factor for factor in (1, 255 / 256, 229 / 256, 181 / 256)]).bfloat16()
     x = (x * size).bfloat16().float()
     out = torch.empty(len(x), len(weight))
-    load(name, torch.bfloat16).linear(weight, int8=int8)(x, out)
+    load(name, torch.bfloat16).linear(Weight(weight, INT8 if int8 else FLOAT))(x, out)
     x, weight = x / size, weight.float()
     allowed = (0.01 if int8 else 3e-4) * x.norm(dim=1)[:, None] * weight.norm(dim=1)
     assert ((out / size - x @ weight.T).abs() <= allowed).all()
@@ -93,7 +94,7 @@ def test_outliers_cost_no_more_than_rounding_to_bfloat16(name):
     weight[:, 5] /= 100  # the worst case: a large input sets the scale, but adds little to the sum
     weight[::8, 700] *= 30
     weight, out = weight.bfloat16(), torch.empty(32, 256)
-    load(name, torch.bfloat16).linear(weight)(x, out)
+    load(name, torch.bfloat16).linear(Weight(weight))(x, out)
     exact, rounded = x @ weight.float().T, x.bfloat16().float() @ weight.float().T
     assert (out - exact).norm() <= 1.01 * (rounded - exact).norm()
 
@@ -103,7 +104,7 @@ def test_int8_is_not_spoiled_by_a_large_feature_or_a_mean(name):
     weight, x, out = torch.randn(256, 1024), torch.randn(32, 1024) + 2, torch.empty(32, 256)
     weight[:, 700] *= 20  # alone, this would leave the other weights 5 bits
     x[:, 700] /= 20
-    load(name, torch.float32).linear(weight, int8=True)(x, out)
+    load(name, torch.float32).linear(Weight(weight, INT8))(x, out)
     assert (out - x @ weight.T).norm() <= 0.02 * out.norm()
 
 
@@ -111,7 +112,7 @@ def test_int8_is_not_spoiled_by_a_large_feature_or_a_mean(name):
 @each_format
 def test_linear_rows_have_the_same_bits_in_any_batch(name, dtype, int8):
     torch.manual_seed(0)
-    linear = load(name, dtype).linear(torch.randn(83, 531), torch.randn(83), int8=int8)
+    linear = load(name, dtype).linear(Weight(torch.randn(83, 531), INT8 if int8 else FLOAT), torch.randn(83))
     x = torch.randn(300, 531) * torch.rand(300, 1) * 100
     x[7], x[40], x[41] = torch.nan, torch.inf, 0
     whole, pieces = torch.empty(300, 83), torch.empty(300, 83)
@@ -130,7 +131,7 @@ def test_linear_rows_have_the_same_bits_in_any_batch(name, dtype, int8):
 def test_a_nan_weight_shows_in_its_own_output(name, dtype, int8):
     weight, out = torch.ones(3, 600), torch.zeros(1, 3)
     weight[1, 5] = torch.nan
-    load(name, dtype).linear(weight, int8=int8)(torch.ones(1, 600), out)
+    load(name, dtype).linear(Weight(weight, INT8 if int8 else FLOAT))(torch.ones(1, 600), out)
     assert out.isnan().tolist() == [[False, True, False]]
 
 
@@ -141,7 +142,7 @@ def test_rows_read_the_weights_back(name, dtype, int8):
         weight = torch.randn(rng.choice(SIZES), rng.choice(SIZES)).to(dtype)
         ids = torch.randint(len(weight), (9,), dtype=rng.choice([torch.int32, torch.int64]))
         out = strided(torch.zeros(9, weight.shape[1]))
-        load(name, dtype).linear(weight, int8=int8).rows(ids, out)
+        load(name, dtype).linear(Weight(weight, INT8 if int8 else FLOAT)).rows(ids, out)
         expected = weight[ids].float()
         precision = 0.015 if int8 else 2**-12 if (name, dtype) == ("avx2", torch.bfloat16) else 0
         assert ((out - expected).norm(dim=1) <= precision * expected.norm(dim=1)).all()

@@ -14,11 +14,10 @@ from unittest import mock
 import pytest
 import torch
 
-from kserve_llm.config import EngineConfig
 from kserve_llm.errors import StartupError
+from kserve_llm.kernels import check as trials
 from kserve_llm.kernels import reference
 from kserve_llm.kernels.base import AttentionSpec
-from kserve_llm.kernels.cuda import load_cuda_kernels, trials
 from kserve_llm.kernels.select import select_kernels
 from tests.gpu import checks, compiling
 from tests.support.engine import job, load_engine
@@ -131,7 +130,7 @@ def test_every_kernel_compiles_and_fits(capability, dtype, batch_invariant, comp
 @pytest.mark.parametrize("capability", [80, 90])
 def test_attention_fits_for_real_heads(capability, shape, compiled):
     kernels = compiled(compiling.attention, capability, *shape)
-    assert len(kernels) == 4
+    assert len([name for name, _, _ in kernels if name != "_write_cache"]) == 4
     assert all(shared <= SHARED_MEMORY[capability] for _, _, shared in kernels), kernels
 
 
@@ -143,14 +142,13 @@ def test_no_batch_size_compiles_again(compiled):
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="the interpreter does run on a CPU")
 def test_kernels_that_cannot_run_are_an_error_only_when_asked_for(caplog):
     cpu = torch.device("cpu")
-    with pytest.raises(StartupError, match="--kernels triton needs the Triton kernels, but the device is cpu"):
-        load_cuda_kernels(cpu, torch.float16, forced=True, batch_invariant=False)
-    with pytest.raises(StartupError, match="--batch_invariant needs"):
-        load_cuda_kernels(cpu, torch.float16, forced=False, batch_invariant=True)
-    assert load_cuda_kernels(cpu, torch.float16, forced=False, batch_invariant=False).name == "reference"
-    assert "SLOW reference kernels" in caplog.text
+    with pytest.raises(StartupError, match="--kernels triton cannot run: the device is cpu"):
+        select_kernels("triton", cpu, torch.float16)
+    with mock.patch.multiple(torch.cuda, get_device_capability=lambda _: (7, 5), get_device_name=lambda _: "Tesla T4"):
+        assert select_kernels("auto", torch.device("cuda"), torch.float16, batch_invariant=True).name == "reference"
+    assert "SLOW reference kernels: Tesla T4 is older than compute capability 8.0" in caplog.text
     with pytest.raises(StartupError, match="--batch_invariant cannot hold"):
-        select_kernels(EngineConfig(kernels="reference", batch_invariant=True), cpu, torch.float16)
+        select_kernels("reference", cpu, torch.float16, batch_invariant=True)
 
 
 @pytest.mark.parametrize("window", [None, 9])

@@ -4,19 +4,24 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from kserve_llm.kernels.cpu import native
+from kserve_llm.models.fused import families
 from tests.support.families import FAMILIES, disturb, save_family
 from tests.support.runner import largest_error, load, random_prompts, reference_logprobs, runner_logprobs
+from tests.support.tiny import save_tiny_model
 
 PROMPTS = random_prompts([70, 40, 1, 41])  # past the window, and on both sides of LongRoPE's switch
 
 
 def assert_matches(model):
+    native._warn_once.cache_clear()
     runner = load(model, kernels="reference")
     assert (runner.info.path, runner.info.kernels, runner.info.dtype) == ("fused", "reference", "float32")
     reference = AutoModelForCausalLM.from_pretrained(model, attn_implementation="eager")
     expected = reference_logprobs(reference, PROMPTS)
     for each in (runner, load(model)):
         assert largest_error(runner_logprobs(each, PROMPTS), expected) < 1e-4
+    assert native._warn_once.cache_info().currsize == 0  # every step was captured
 
     # Adapters find their layers by these names.
     modules, network = dict(reference.named_modules()), runner._network
@@ -39,3 +44,9 @@ def test_gemma3_with_a_vision_tower_serves_text(tmp_path):
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     assert assert_matches(disturb(tmp_path)).architecture == "Gemma3ForConditionalGeneration"
+
+
+def test_a_new_family_is_one_row(tmp_path, monkeypatch):
+    monkeypatch.setitem(families.FAMILIES, "ministral", families.Family(windows="by_layer_type"))
+    mixed = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
+    assert_matches(disturb(save_tiny_model(tmp_path, "ministral", **mixed)))

@@ -221,6 +221,15 @@ def test_int8_shrinks_the_weights_and_stays_close(tmp_path):
     assert 0 < typical_error(logprobs(small), logprobs(plain)) < 0.02
 
 
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "deepseek_v3"])
+def test_int8_quantizes_the_experts(family, tmp_path):
+    folder = save_tiny_model(tmp_path, family, initializer_range=0.05, **FAMILIES[family][1])
+    plain, small = load(folder), load(folder, quantize="int8")
+    assert small.info.path == "packed"
+    assert not [name for name, tensor in small._network.model.named_parameters() if tensor.ndim == 3]
+    assert 0 < typical_error(logprobs(small), logprobs(plain)) < 0.01
+
+
 def test_the_fallback_can_be_forced_and_forgets_released_sequences(neox):
     runner = load(neox, model_path="fallback")
     assert runner.info.path == "fallback"

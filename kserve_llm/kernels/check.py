@@ -1,17 +1,18 @@
-"""Seeded work for each kernel, which any set of kernels can do, so that two sets' results can be compared.
+"""The start-up check: seeded work for each kernel, done by a backend and by the reference, and compared.
 
 The data is as awkward as the engine's: strided rows, padding, scattered pages, and NaN wherever nothing was written.
 Each trial returns whole buffers, so that a write outside its columns shows too.
 """
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, cycle, product
 
 import torch
 from torch import Tensor
 
 from kserve_llm.kernels.base import Activation, AttentionSpec, Layout, LowRankWeights, Segments
 from kserve_llm.kernels.reference import Kernels
+from kserve_llm.kernels.weight import FORMATS, Weight
 from kserve_llm.types import BLOCK_SIZE
 
 Trial = Callable[[Kernels], list[Tensor]]
@@ -21,16 +22,19 @@ _MARGIN = 16  # columns beside a strided tensor
 _PADDING = 2  # rows, and sequences
 
 
-def compare(trial: Trial, kernels: Kernels) -> None:
+def compare(trial: Trial, kernels: Kernels, tolerance: float | None = None) -> None:
     """Raise `AssertionError` unless the kernels give what the reference does."""
-    for found, wanted in zip(trial(kernels), trial(Kernels(kernels.device, kernels.dtype)), strict=True):
-        limit = _TOLERANCES[kernels.dtype] * float(wanted.nan_to_num().abs().max())
+    reference = Kernels(kernels.device, kernels.activation_dtype)
+    for found, wanted in zip(trial(kernels), trial(reference), strict=True):
+        limit = (tolerance or _TOLERANCES[kernels.dtype]) * float(wanted.nan_to_num().abs().max())
         torch.testing.assert_close(found, wanted, rtol=0, atol=limit, equal_nan=True)
 
 
 class _Data:
+    """The same random tensors for every backend, in the type of its activations."""
+
     def __init__(self, kernels: Kernels) -> None:
-        self.device, self.dtype = kernels.device, kernels.dtype
+        self.device, self.dtype = kernels.device, kernels.activation_dtype
         self.generator = torch.Generator().manual_seed(0)
 
     def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -122,7 +126,7 @@ def attention(
         cache.keys.fill_(torch.nan)
         cache.values.fill_(torch.nan)
         keys, values = (data.normal(len(whole.cache_slots), kv_heads, width) for width in (key_dim, value_dim))
-        Kernels.write_cache(kernels, keys, values, cache, whole)
+        kernels.write_cache(keys, values, cache, whole)
         queries = data.strided(len(layout.cache_slots), kv_heads * group, key_dim)[1]
         queries *= 2 / (spec.scale * key_dim**0.5)  # a softmax that is neither flat nor all on one key
         buffer, out = data.strided(len(queries), kv_heads * group, value_dim)
@@ -134,12 +138,15 @@ def attention(
 def linear(kernels: Kernels, rows: Sequence[int] = (3, 20, 130), depth: int = 272, columns: int = 48) -> list[Tensor]:
     data, buffers = _Data(kernels), []
     weight, bias = data.normal(columns, depth) / depth**0.5, data.normal(columns)
-    for int8, dtype in ((False, kernels.dtype), (False, torch.float32), (True, kernels.dtype), (True, torch.float32)):
-        layer = kernels.linear(weight, bias if int8 == (dtype == torch.float32) else None, int8=int8)
+    biased = cycle((False, True, True, False))
+    for format, dtype in product(FORMATS.values(), (data.dtype, torch.float32)):
+        layer = kernels.linear(Weight(weight, format), bias if next(biased) else None)
         for count in rows:
             buffer, out = data.strided(count, columns, dtype=dtype)
             layer(data.strided(count, depth)[1], out)
             buffers.append(buffer)
+        buffers.append(data.normal(2, depth))
+        layer.rows(data.ints([columns - 1, 0]), buffers[-1])
     return buffers
 
 
@@ -166,26 +173,5 @@ def low_rank(
     return [buffer]
 
 
-def capture(kernels: Kernels) -> list[Tensor]:
-    """A replay must see new inputs, a new layout, and an adapter that came after the capture."""
-    data = _Data(kernels)
-    layout, later = data.layout((1, 1), (1, 17)), data.layout((1, 1), (18, 2))
-    x, out = data.normal(len(layout.cache_slots), 64), data.normal(len(layout.cache_slots), 4, 64)
-    joined, cache = x.new_empty(len(x), 6, 64), kernels.new_cache(4, 1, 64, 64)
-    layer, adapters = kernels.linear(data.normal(6 * 64, 64) / 8), kernels.low_rank(64, 6 * 64, 1, 16)
-
-    def run() -> None:
-        layer(x, joined.flatten(1))
-        adapters(x, joined.flatten(1), layout.segments)
-        kernels.write_cache(joined[:, 4:5], joined[:, 5:], cache, layout)
-        kernels.attention(joined[:, :4], cache, layout, AttentionSpec(0.1), out)
-
-    replay = kernels.capture(run)
-    for buffer in (x, out, cache.keys, cache.values):
-        buffer.copy_(data.normal(*buffer.shape))
-    for name in ("cache_slots", "context_lens", "block_tables"):
-        getattr(layout, name).copy_(getattr(later, name))
-    adapters.put(0, adapters.pack([LowRankWeights(0, data.normal(4, 64) / 8, data.normal(6 * 64, 4) / 2, 1.0)]))
-    layout.segments.adapter_slots[1] = 0
-    replay()
-    return [joined, out]
+_EVERY_TRIAL: list[Trial] = [rms_norm, rope, gated_activation, write_cache, attention, linear, low_rank]
+TRIALS = {trial.__name__: trial for trial in _EVERY_TRIAL}  # each has the name of the kernel that it checks

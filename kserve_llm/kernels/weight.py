@@ -1,0 +1,62 @@
+"""A weight matrix that knows its format. Sizing, sharding and the backends ask it, and nothing else names a format."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Format(NamedTuple):
+    """One way to hold a matrix in memory."""
+
+    layout: str  # which of a backend's matmuls reads it: float or int8
+    rounding: float  # the step between two values that it holds, as a share of a row's largest value
+    value_bytes: int | None = None  # None for those of the model's dtype
+    scale_bytes: int = 0  # for each row
+    quantize: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None  # from floats to values and scales
+
+    def nbytes(self, rows: int, columns: int, dtype: torch.dtype) -> int:
+        return rows * (columns * (self.value_bytes or dtype.itemsize) + self.scale_bytes)
+
+
+def _quantize_int8(floats: Tensor) -> tuple[Tensor, Tensor]:
+    scales = floats.abs().amax(dim=1).float().clamp_min(1e-30) / 127
+    return (floats / scales[:, None]).round_().to(torch.int8), scales
+
+
+FLOAT, INT8 = Format("float", 1 / 1024), Format("int8", 1 / 127, 1, 4, _quantize_int8)
+FORMATS = {None: FLOAT, "int8": INT8}  # by the value of --quantize
+
+
+class Weight(NamedTuple):
+    """A matrix and its format. Floats stay floats until a backend takes them, since each rounds in its own way."""
+
+    values: Tensor  # [out_features, in_features]
+    format: Format = FLOAT
+    scales: Tensor | None = None  # [out_features] float32, once the values are quantized
+
+    @property
+    def nbytes(self) -> int:
+        return self.format.nbytes(len(self.values), self.values.shape[1], self.values.dtype)
+
+    def split(self, rows: slice | Tensor, columns: slice = slice(None)) -> "Weight":
+        return Weight(self.values[rows, columns], self.format, None if self.scales is None else self.scales[rows])
+
+    @staticmethod
+    def join(parts: Sequence["Weight"], device: torch.device, dtype: torch.dtype) -> "Weight":
+        """Stack the parts' rows as floats. Always a copy, so that nothing keeps a checkpoint mapped."""
+        heights = [len(part.values) for part in parts]
+        joined = torch.empty(sum(heights), parts[0].values.shape[1], dtype=dtype, device=device)
+        for rows, part in zip(joined.split(heights), parts, strict=True):
+            rows.copy_(part.widen())
+        return Weight(joined, parts[0].format)
+
+    def widen(self) -> Tensor:
+        return self.values if self.scales is None else self.values * self.scales[:, None]
+
+    def stored(self, device: torch.device, dtype: torch.dtype) -> "Weight":
+        """The same matrix on a device, rounded to its format."""
+        floats = self.widen().to(device, dtype).contiguous()
+        values, scales = self.format.quantize(floats) if self.format.quantize else (floats, None)
+        return Weight(values, self.format, scales)

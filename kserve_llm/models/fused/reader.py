@@ -1,0 +1,84 @@
+"""Read a checkpoint into the fused decoder's layers: joined, cut to this rank's shard, and packed."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from kserve_llm.kernels.reference import Kernels, Linear
+from kserve_llm.kernels.weight import Weight
+from kserve_llm.models.fused.families import Architecture
+from kserve_llm.models.network import Projection, TargetModule
+from kserve_llm.models.ranks import Rank
+from kserve_llm.models.weights.checkpoint import Checkpoint
+
+# Where checkpoints keep the layers: with a head, without one, and beside a vision tower in either of two spellings.
+STORED_BODIES = ("model.", "", "language_model.model.", "model.language_model.")
+_Modules = dict[str, tuple[int, tuple[slice, ...]]]  # by name: the output features, and those that this rank holds
+
+
+class LayerReader:
+    """Reads one rank's weights. It counts their bytes, and notes where each of transformers' modules went."""
+
+    def __init__(self, model: Architecture, checkpoint: Checkpoint, kernels: Kernels, rank: Rank) -> None:
+        self.model, self._checkpoint, self.kernels, self.rank = model, checkpoint, kernels, rank
+        first_norm = f"layers.0.{model.family.input_norms[0]}.weight"
+        self._body = next((body for body in STORED_BODIES if body + first_norm in checkpoint), "model.")
+        self.targets: dict[str, TargetModule] = {}
+        self.nbytes = 0
+
+    def embedding_and_head(self) -> tuple[Linear, Linear]:
+        checkpoint, shape = self._checkpoint, (self.model.vocab_size, self.model.hidden_size)
+        head = "language_model.lm_head.weight" if self._body == "language_model.model." else "lm_head.weight"
+        names = [self._body + "embed_tokens.weight", head]
+        stored = [name for name in names if name in checkpoint] or names[:1]
+        # As in transformers, a checkpoint that holds two different matrices is not tied, whatever its config says.
+        if self.model.tied and (len(stored) == 1 or torch.equal(*(checkpoint.read(name, *shape) for name in stored))):
+            names = stored[:1]
+        linears = [self._linear([checkpoint.matrix(name, *shape)]) for name in names]
+        return linears[0], linears[-1]
+
+    def norm(self, name: str, width: int | None = None) -> Tensor:
+        stored = self._checkpoint.read(f"{self._body}{name}.weight", width or self.model.hidden_size)
+        weight = stored.to(self.kernels.device, torch.float32) + self.model.family.norm_offset
+        self.nbytes += weight.nbytes
+        return weight
+
+    def column_parallel(
+        self, parent: str, names: Sequence[str], units: Sequence[int], width: int, bias: str | bool
+    ) -> Projection:
+        """Join outputs that each have so many units of `width` features, and keep this rank's units of each."""
+        modules: _Modules = {}
+        for name, own in zip(names, [units] if len(names) == 1 else [[each] for each in units], strict=True):
+            *offsets, total = accumulate((each * width for each in own), initial=0)
+            shards = (self.rank.shard(each, width, offset) for each, offset in zip(own, offsets, strict=True))
+            modules[f"{parent}.{name}"] = total, tuple(shards)
+        hidden = self.model.hidden_size
+        return self._projection(modules, hidden, slice(0, hidden), self.model.setting(bias))
+
+    def row_parallel(self, name: str, units: int, width: int, bias: str | bool) -> Projection:
+        """Keep this rank's inputs. The ranks' results are added up, so only one of them adds the bias."""
+        hidden, has_bias = self.model.hidden_size, self.model.setting(bias) and self.rank.index == 0
+        modules: _Modules = {name: (hidden, (slice(0, hidden),))}
+        return self._projection(modules, units * width, self.rank.shard(units, width), has_bias)
+
+    def _projection(self, modules: _Modules, in_features: int, inputs: slice, has_bias: bool) -> Projection:
+        pieces, biases, kernels = [], {}, self.kernels
+        for name, (out_features, outputs) in modules.items():
+            weight = self._checkpoint.matrix(f"{self._body}{name}.weight", out_features, in_features)
+            pieces += [weight.split(rows, inputs) for rows in outputs]
+            if has_bias:
+                bias = self._checkpoint.read(f"{self._body}{name}.bias", out_features)
+                biases[name] = torch.cat([bias[rows] for rows in outputs]).to(kernels.device, kernels.dtype)
+        projection, start = Projection(self._linear(pieces, torch.cat([*biases.values()]) if biases else None)), 0
+        for name, (out_features, outputs) in modules.items():
+            target = TargetModule(projection, in_features, out_features, inputs, outputs, start, biases.get(name))
+            self.targets[f"{self.model.family.body}.{name}"] = target
+            start += sum(rows.stop - rows.start for rows in outputs)
+        return projection
+
+    def _linear(self, pieces: list[Weight], bias: Tensor | None = None) -> Linear:
+        linear = self.kernels.linear(Weight.join(pieces, self.kernels.device, self.kernels.dtype), bias)
+        self.nbytes += linear.nbytes
+        return linear
