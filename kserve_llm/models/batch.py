@@ -30,7 +30,7 @@ class BatchEntry(NamedTuple):
 class Batch:
     """One step's tokens, flat. Sequence i owns rows `starts[i]` up to `starts[i + 1]`, at least one."""
 
-    tokens: Ints  # [tokens]; a negative value -1 - j stands for `drawn[j]`, which the host has not read yet
+    tokens: Ints  # [tokens]; a negative value -1 - j stands for `sampled[j]`, which the host has not read yet
     positions: Ints  # [tokens]
     cache_slots: Ints  # [tokens]
     starts: Ints  # [sequences + 1]
@@ -40,7 +40,7 @@ class Batch:
     sequence_ids: list[int]
     adapters: list[str | None]  # [sequences]
     scored_rows: Ints
-    drawn: Tensor | None = None  # the step before's tokens, int64 on the device
+    sampled: Tensor | None = None  # the step before's tokens, int64 on the device
 
     @classmethod
     def build(cls, entries: Sequence[BatchEntry], sampled: Tensor | None = None) -> Self:
@@ -66,5 +66,5 @@ class Batch:
             sequence_ids=[entry.sequence_id for entry in entries],
             adapters=[entry.adapter for entry in entries],
             scored_rows=np.array(scored, np.int32),
-            drawn=sampled,
+            sampled=sampled,
         )

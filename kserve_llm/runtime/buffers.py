@@ -62,9 +62,9 @@ class InputBuffers:
 
         staging.upload(self._fixed_size + used.size)
         self._tables[:sequences, : used.shape[1]] = self._packed_tables[: used.size].view(used.shape)
-        if batch.drawn is not None and batch.tokens.min() < 0:
+        if batch.sampled is not None and batch.tokens.min() < 0:
             given = self._tokens[:count]
-            given.copy_(torch.where(given < 0, batch.drawn[(-1 - given).clamp_(min=0)], given))
+            given.copy_(torch.where(given < 0, batch.sampled[(-1 - given).clamp_(min=0)], given))
 
     def inputs(self, shape: Shape) -> Inputs:
         tokens, sequences = slice(shape.tokens), slice(shape.sequences)

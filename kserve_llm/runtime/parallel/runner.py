@@ -84,10 +84,10 @@ class ParallelRunner:
             worker.steps.send(call)
 
     def forward(self, batch: Batch) -> Tensor:
-        drawn = batch.drawn if batch.tokens.min() < 0 else None
-        self._broadcast("forward", dataclasses.replace(batch, drawn=None), 0 if drawn is None else len(drawn))
-        if drawn is not None:
-            dist.broadcast(drawn.contiguous(), src=0)
+        sampled = batch.sampled if batch.tokens.min() < 0 else None
+        self._broadcast("forward", dataclasses.replace(batch, sampled=None), 0 if sampled is None else len(sampled))
+        if sampled is not None:
+            dist.broadcast(sampled.contiguous(), src=0)
         return self._local.forward(batch)
 
     def logits(self, states: Tensor, adapters: list[str | None]) -> Tensor:

@@ -57,11 +57,11 @@ def main() -> None:
     threading.Thread(target=prepare_adapters, daemon=True).start()
     for call in steps:
         match call:
-            case "forward", batch, draws:
-                if draws:
-                    drawn = torch.empty(draws, dtype=torch.int64, device=loader.device)
-                    batch = dataclasses.replace(batch, drawn=drawn)
-                    dist.broadcast(drawn, src=0)
+            case "forward", batch, count:
+                if count:
+                    sampled = torch.empty(count, dtype=torch.int64, device=loader.device)
+                    batch = dataclasses.replace(batch, sampled=sampled)
+                    dist.broadcast(sampled, src=0)
                 runner.forward(batch)
             case "install", key:
                 runner.install_adapter(key, prepared.pop(key))
