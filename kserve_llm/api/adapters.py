@@ -42,22 +42,15 @@ class RepositoryRequest(RequestSchema):
     """tritonclient always sends `unload_dependents`. Nothing depends on an adapter."""
 
 
-class LoadResponse(ResponseSchema):
-    """The adapter is in memory."""
+class RepositoryResponse(ResponseSchema):
+    """The adapter is in memory, or leaves it once its requests have finished. A failure is an error."""
 
     name: str
     """The name that was asked for."""
-    load: bool
-    """Always true: a failure is an error."""
-
-
-class UnloadResponse(ResponseSchema):
-    """The adapter leaves memory once its requests have finished."""
-
-    name: str
-    """The name that was asked for."""
-    unload: bool
-    """Always true: a failure is an error."""
+    load: bool = False
+    """True after a load."""
+    unload: bool = False
+    """True after an unload."""
 
 
 class UnloadLoraRequest(RequestSchema):
@@ -129,18 +122,18 @@ async def _index(call: Call) -> list[RepositoryEntry]:
     return await repository_index(call.catalog, (await _optional_body(call, RepositoryIndexRequest)).ready)
 
 
-async def _load(call: Call) -> LoadResponse:
+async def _load(call: Call) -> RepositoryResponse:
     """Bring an adapter into memory."""
     await _optional_body(call, RepositoryRequest)
     await load_adapter(call.catalog, call.path["name"])
-    return LoadResponse(name=call.path["name"], load=True)
+    return RepositoryResponse(name=call.path["name"], load=True)
 
 
-async def _unload(call: Call) -> UnloadResponse:
+async def _unload(call: Call) -> RepositoryResponse:
     """Take an adapter out of memory."""
     await _optional_body(call, RepositoryRequest)
     await unload_adapter(call.catalog, call.path["name"])
-    return UnloadResponse(name=call.path["name"], unload=True)
+    return RepositoryResponse(name=call.path["name"], unload=True)
 
 
 async def _load_lora(call: Call) -> Response:
@@ -162,8 +155,8 @@ async def _unload_lora(call: Call) -> Response:
 
 ROUTES = [
     V2.post(["/v2/repository/index"], _index, RepositoryIndexRequest | None, list[RepositoryEntry]),
-    V2.post(["/v2/repository/models/{name:path}/load"], _load, RepositoryRequest | None, LoadResponse),
-    V2.post(["/v2/repository/models/{name:path}/unload"], _unload, RepositoryRequest | None, UnloadResponse),
+    V2.post(["/v2/repository/models/{name:path}/load"], _load, RepositoryRequest | None, RepositoryResponse),
+    V2.post(["/v2/repository/models/{name:path}/unload"], _unload, RepositoryRequest | None, RepositoryResponse),
     OPENAI.post(under_v1("/load_lora_adapter"), _load_lora, LoadLoraRequest, str),
     OPENAI.post(under_v1("/unload_lora_adapter"), _unload_lora, UnloadLoraRequest, str),
 ]

@@ -58,7 +58,6 @@ class Chat:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    split_reasoning: bool = True  # false leaves <think> text in the reply
 
 
 Prompt = str | Sequence[int] | Chat

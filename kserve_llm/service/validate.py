@@ -98,10 +98,8 @@ def model_defaults(generation_config: Mapping[str, Any]) -> Parameters:
 
 def merged(*layers: Parameters) -> Parameters:
     """Each parameter from the first layer that sets it."""
-    values: dict[str, Any] = {}
-    for layer in reversed(layers):
-        values |= {name: value for name, value in vars(layer).items() if value is not None}
-    return Parameters(**values)
+    given = {name: value for layer in reversed(layers) for name, value in vars(layer).items() if value is not None}
+    return Parameters(**given)
 
 
 def room(info: ModelInfo) -> int:

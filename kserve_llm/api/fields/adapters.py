@@ -29,7 +29,7 @@ class MergedAdapters(RequestSchema):
 
 
 class AdapterFields(RequestSchema):
-    """Which adapter answers, and whose cached prefixes the request may share."""
+    """Which adapter answers."""
 
     adapter_id: str | None = None
     """The LoRA adapter, as `<name>` or `<name>/<version>`. Empty, or the model's own name, means none."""
@@ -43,8 +43,6 @@ class AdapterFields(RequestSchema):
     """Several adapters as one, in place of `adapter_id`."""
     api_token: str | None = Field(None, repr=False, exclude=True)
     """Refused unless empty: the server reaches the hub with its own HF_TOKEN."""
-    cache_salt: str | None = None
-    """Cached prefixes are shared only between requests with the same salt."""
 
     @field_validator("api_token", mode="before")
     @classmethod

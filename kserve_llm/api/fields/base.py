@@ -16,6 +16,7 @@ from typing_extensions import TypedDict
 
 from kserve_llm.errors import InvalidRequest, excerpt
 
+T = TypeVar("T")
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -37,6 +38,7 @@ def only_false(advice: str) -> BeforeValidator:
 
 
 Off = Annotated[Literal[False], only_false("it must be false"), Field(description="Only false is accepted.")]
+Kind = Annotated[T, Field(description="The kind of object.")]
 Ignored = Annotated[Any, Field(description="Accepted, with no effect.")]
 Int = Annotated[int, BeforeValidator(_not_boolean)]
 Float = Annotated[float, BeforeValidator(_not_boolean)]

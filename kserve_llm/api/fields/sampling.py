@@ -5,8 +5,11 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from pydantic import Field, create_model
 
-from kserve_llm.api.fields.base import Float, Int, RequestSchema
+from kserve_llm.api.fields.base import Float, Int
+from kserve_llm.api.fields.constraints import ConstraintFields
+from kserve_llm.config import Config
 from kserve_llm.parameters import PARAMETERS, Parameters
+from kserve_llm.service.request import Request
 
 _WIRE_TYPES: dict[Any, Any] = {int: Int, float: Float, bool: bool, Sequence[str]: str | list[str]}
 _WIRE_TYPES |= {frozenset[int]: frozenset[Int], Mapping[int, float]: dict[Int, Float]}
@@ -29,21 +32,24 @@ _SHARED: dict[str, Any] = {
     if name not in _NAMED_BY_EACH_DIALECT
 }
 if TYPE_CHECKING:  # mypy cannot follow a base class that is made at run time
-    _SharedFields = RequestSchema
+    _SharedFields = ConstraintFields
 else:
-    _SharedFields = create_model("SharedFields", __base__=RequestSchema, **_SHARED)
+    _SharedFields = create_model("SharedFields", __base__=ConstraintFields, **_SHARED)
 
 
 class SamplingFields(_SharedFields):
-    """The sampling parameters that have one name in every dialect."""
+    """The fields that have one name in every dialect: the sampling parameters, the constraint and the salt."""
+
+    cache_salt: str | None = None
+    """Cached prefixes are shared only between requests with the same salt."""
 
     def to_parameters(self, **own: Any) -> Parameters:
         """These parameters, and those that the dialect has under names of its `own`."""
         return Parameters(**{name: getattr(self, name, None) for name in PARAMETERS} | own)
 
 
-class TokenizerFields(RequestSchema):
-    """vLLM's options for turning text into tokens and back."""
+class VllmFields(SamplingFields):
+    """Those fields, and vLLM's options for turning text into tokens and back."""
 
     add_special_tokens: bool | None = None
     """Let the tokenizer add its BOS. By default it does for text, and not for chats."""
@@ -51,3 +57,9 @@ class TokenizerFields(RequestSchema):
     """Leave special tokens out of the text."""
     include_stop_str_in_output: bool = False
     """Keep the stop string in the text."""
+
+    def to_request(self, config: Config, **own: Any) -> Request:
+        """What these fields ask for, with the fields of `Request` that the dialect fills on its `own`."""
+        own |= {"constraint": self.constraint(config), "processors": self.processors(), "cache_salt": self.cache_salt}
+        own |= {"add_special_tokens": self.add_special_tokens, "skip_special_tokens": self.skip_special_tokens}
+        return Request(keep_stop_text=self.include_stop_str_in_output, **own)

@@ -1,11 +1,12 @@
 """POST /v1/chat/completions."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NotRequired
+from typing import Annotated, Any, Literal, NotRequired
 
+from pydantic import Field
 from starlette.responses import Response
 
-from kserve_llm.api.fields.base import Int, Off, ResponseDict
+from kserve_llm.api.fields.base import Int, Kind, Off, ResponseDict
 from kserve_llm.api.fields.sampling import parameter_field
 from kserve_llm.api.http.routing import Call
 from kserve_llm.api.http.sse import EventStream
@@ -78,48 +79,42 @@ class ChatLogprobs(ResponseDict):
     """Every token, those of thinking, tool calls and the end of the reply too."""
 
 
-class ChatChoice(ResponseDict):
+class _ChoiceFields(ResponseDict):
+    """What a choice has, streamed or not."""
+
+    index: Annotated[int, Field(description="From 0 to n - 1.")]
+    logprobs: Annotated[ChatLogprobs | None, Field(description="Null unless asked for.")]
+    finish_reason: Annotated[Finish | None, Field(description="Null until the end. `length` where it was cut short.")]
+
+
+class ChatChoice(_ChoiceFields):
     """One of the replies to a conversation."""
 
-    index: int
-    """From 0 to n - 1."""
     message: AssistantMessage
     """The reply."""
-    logprobs: ChatLogprobs | None
-    """Null unless asked for."""
-    finish_reason: Finish | None
-    """`length` also where a call or a constrained reply was cut short."""
 
 
 class ChatCompletion(replies.Envelope):
     """A reply that is not streamed."""
 
-    object: Literal["chat.completion"]
-    """The kind of reply."""
+    object: Kind[Literal["chat.completion"]]
     choices: list[ChatChoice]
     """In the order of their indexes."""
     prompt_logprobs: PromptLogprobs | None = None
     """For each of the prompt's tokens but the first, it and its alternatives by id."""
 
 
-class ChunkChoice(ResponseDict):
-    """What one token adds to a choice."""
+class ChunkChoice(_ChoiceFields):
+    """A choice in an event of a stream."""
 
-    index: int
-    """From 0 to n - 1."""
     delta: AssistantMessage
     """What one token adds to the reply."""
-    logprobs: ChatLogprobs | None
-    """Null unless asked for."""
-    finish_reason: Finish | None
-    """Null until the choice's last event."""
 
 
 class ChatCompletionChunk(replies.Envelope):
     """One event of a stream."""
 
-    object: Literal["chat.completion.chunk"]
-    """The kind of reply."""
+    object: Kind[Literal["chat.completion.chunk"]]
     choices: list[ChunkChoice]
     """One; none in the event that has the usage."""
 

@@ -6,7 +6,7 @@ from typing import Literal, NotRequired
 
 from starlette.responses import Response
 
-from kserve_llm.api.fields.base import Int, ResponseDict
+from kserve_llm.api.fields.base import Int, Kind, ResponseDict
 from kserve_llm.api.fields.sampling import parameter_field
 from kserve_llm.api.http.routing import Call
 from kserve_llm.api.http.sse import EventStream
@@ -67,8 +67,7 @@ class CompletionChoice(ResponseDict):
 class Completion(replies.Envelope):
     """A reply, or one event of a stream."""
 
-    object: Literal["text_completion"]
-    """The kind of reply."""
+    object: Kind[Literal["text_completion"]]
     choices: list[CompletionChoice]
     """In a stream, one; none in the event that has the usage."""
 

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from kserve_llm.api.fields.base import Ignored, Int, Off, RequestSchema
-from kserve_llm.api.fields.constraints import ConstraintFields
-from kserve_llm.api.fields.sampling import SamplingFields, TokenizerFields, parameter_field
+from kserve_llm.api.fields.sampling import VllmFields, parameter_field
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.parameters import Parameters
 from kserve_llm.service.catalog import Target
@@ -22,7 +21,7 @@ class StreamOptions(RequestSchema):
     include_obfuscation: Off = False
 
 
-class GenerationFields(SamplingFields, TokenizerFields, ConstraintFields):
+class GenerationFields(VllmFields):
     """The fields of every route that generates."""
 
     model: str | None = None
@@ -32,8 +31,6 @@ class GenerationFields(SamplingFields, TokenizerFields, ConstraintFields):
     stream_options: StreamOptions = StreamOptions()
     """Asks for usage in a stream."""
     truncate: Int | None = parameter_field("truncate", alias="truncate_prompt_tokens")
-    cache_salt: str | None = None
-    """Only requests with the same salt share cached prefixes."""
     user: Ignored = None
     safety_identifier: Ignored = None
     metadata: Ignored = None
@@ -50,18 +47,13 @@ class GenerationFields(SamplingFields, TokenizerFields, ConstraintFields):
         self, target: Target, prompts: list[Prompt], own: Mapping[str, Any], field_names: Mapping[str, str], n: int = 1
     ) -> Request:
         """`own` has the parameters that each route names in its own way."""
-        return Request(
+        return self.to_request(
+            target.service.config,
             prompts=prompts,
             parameters=self.to_parameters(**own),
             fallbacks=Parameters(temperature=1.0),
             n=n,
             adapters=target.adapters,
-            constraint=self.constraint(target.service.config),
-            processors=self.processors(),
-            cache_salt=self.cache_salt,
-            add_special_tokens=self.add_special_tokens,
-            skip_special_tokens=self.skip_special_tokens,
-            keep_stop_text=self.include_stop_str_in_output,
             field_names={"truncate": "truncate_prompt_tokens", **field_names},
         )
 
@@ -73,8 +65,7 @@ class ChoiceFields(GenerationFields):
     """Choices for each prompt. They share its prefill."""
     best_of: Int | None = None
     """Not supported, so it must be 1 or equal `n`."""
-    prompt_logprobs: Int | None = None
-    """Score the prompt in vLLM's form, with this many alternatives. Not in streams."""
+    prompt_logprobs: Int | None = parameter_field("prompt_logprobs")
 
     def check(self) -> None:
         if self.best_of not in (None, 1, self.n):

@@ -4,21 +4,16 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from kserve_llm.api.fields.base import Ignored, RequestSchema
+from kserve_llm.api.fields.base import Ignored, Kind, RequestSchema
 from kserve_llm.service.request import Chat, Message, Tool, ToolCall
 
-Role = Literal["system", "developer", "user", "assistant", "tool"]
-
-
-def template_role(role: Role) -> str:
-    return "system" if role == "developer" else role
+ROLES = {"developer": "system"}  # as templates know them
 
 
 class TextPart(RequestSchema):
-    """A part of a message. Images, audio and files are not supported."""
+    """A part of a message or of thinking. Images, audio and files are not supported."""
 
-    type: Literal["text", "input_text", "output_text"]
-    """The kind of part."""
+    type: Kind[Literal["text", "input_text", "output_text", "reasoning_text", "summary_text"]]
     text: str
     """The text."""
     annotations: Ignored = None
@@ -51,11 +46,15 @@ class FunctionDefinition(RequestSchema):
         return Tool(self.name, self.description, self.parameters)
 
 
-class ChatTool(RequestSchema):
+class ToolKind(RequestSchema):
+    """The type of a tool or of a call, which is checked before its other fields."""
+
+    type: Kind[Literal["function"]] = "function"
+
+
+class ChatTool(ToolKind):
     """A tool, or in `tool_choice` the name of one."""
 
-    type: Literal["function"] = "function"
-    """Only functions are supported."""
     function: FunctionDefinition
     """The function."""
     cache_control: Ignored = None
@@ -71,13 +70,11 @@ class CalledFunction(RequestSchema):
     parsed_arguments: Ignored = None
 
 
-class EarlierCall(RequestSchema):
+class EarlierCall(ToolKind):
     """A tool call of an earlier reply."""
 
     id: str = ""
     """What its result gives as `tool_call_id`."""
-    type: Literal["function"] = "function"
-    """Only functions are supported."""
     function: CalledFunction
     """What was called."""
     index: Ignored = None
@@ -86,7 +83,7 @@ class EarlierCall(RequestSchema):
 class ChatMessage(RequestSchema):
     """One turn. An assistant's may be sent back as the client received it."""
 
-    role: Role
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     """`developer` is rendered as `system`."""
     content: Content = ""
     """A text, or text parts, which are joined by line breaks."""
@@ -110,7 +107,7 @@ class ChatMessage(RequestSchema):
 
     def message(self) -> Message:
         return Message(
-            template_role(self.role),
+            ROLES.get(self.role, self.role),
             text_of(self.content) or self.refusal or "",
             self.name,
             self.reasoning or self.reasoning_content,
@@ -119,7 +116,16 @@ class ChatMessage(RequestSchema):
         )
 
 
-class ConversationFields(RequestSchema):
+class TemplateFields(RequestSchema):
+    """The options that chats and responses share."""
+
+    parallel_tool_calls: bool = True
+    """Allow more than one call in a reply."""
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """More variables for the chat template, such as `enable_thinking`."""
+
+
+class ConversationFields(TemplateFields):
     """A conversation, as chats and /tokenize take it."""
 
     messages: list[ChatMessage]
@@ -128,10 +134,6 @@ class ConversationFields(RequestSchema):
     """Functions that the model may call."""
     tool_choice: Literal["none", "auto", "required"] | ChatTool = "auto"
     """Whether the reply is a call, or which function it calls."""
-    parallel_tool_calls: bool = True
-    """Allow more than one call in a reply."""
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """More variables for the chat template, such as `enable_thinking`."""
     add_generation_prompt: bool | None = None
     """Open an assistant's turn. True unless `continue_final_message` is."""
     continue_final_message: bool = False

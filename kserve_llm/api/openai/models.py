@@ -3,7 +3,7 @@
 import time
 from typing import Literal
 
-from kserve_llm.api.fields.base import ResponseDict
+from kserve_llm.api.fields.base import Kind, ResponseDict
 from kserve_llm.api.http.routing import Call
 from kserve_llm.service.generate import Service
 
@@ -15,8 +15,7 @@ class ModelCard(ResponseDict):
 
     id: str
     """What a request gives as `model`."""
-    object: Literal["model"]
-    """The kind of reply."""
+    object: Kind[Literal["model"]]
     created: int
     """When the server started, in Unix time."""
     owned_by: str
@@ -36,8 +35,7 @@ class ModelCard(ResponseDict):
 class ModelList(ResponseDict):
     """The models, then their adapters."""
 
-    object: Literal["list"]
-    """The kind of reply."""
+    object: Kind[Literal["list"]]
     data: list[ModelCard]
     """OpenAI's list."""
     models: list[str]

@@ -1,23 +1,25 @@
 """A response's output items, built from chunks, and the events that tell of each change."""
 
-from collections.abc import Iterable
-from typing import Any, Literal, NotRequired
+from typing import Annotated, Any, Literal, NotRequired, TypeVar
 
-from kserve_llm.api.fields.base import ResponseDict
+from pydantic import Field
+
+from kserve_llm.api.fields.base import Kind, ResponseDict
 from kserve_llm.api.http.sse import event
 from kserve_llm.api.openai.replies import TokenLogprob, new_id, token_logprob
 from kserve_llm.service.generation import Generation
 from kserve_llm.service.request import Chunk
 from kserve_llm.types import FinishReason
 
+T = TypeVar("T")
+_Echoed = Annotated[T, Field(description="As in the request, or its default.")]
 Status = Literal["in_progress", "completed", "incomplete"]
 
 
 class OutputPart(ResponseDict):
     """The text of a message or of reasoning."""
 
-    type: Literal["output_text", "reasoning_text"]
-    """The kind of text."""
+    type: Kind[Literal["output_text", "reasoning_text"]]
     text: str
     """The text."""
     annotations: NotRequired[list[Any]]
@@ -29,8 +31,7 @@ class OutputPart(ResponseDict):
 class OutputItem(ResponseDict):
     """Thinking, a message or a tool call."""
 
-    type: Literal["reasoning", "message", "function_call"]
-    """The kind of item."""
+    type: Kind[Literal["reasoning", "message", "function_call"]]
     id: str
     """Names the item in events."""
     status: Status
@@ -92,8 +93,7 @@ class ModelResponse(ResponseDict):
 
     id: str
     """Names this response, which is not stored."""
-    object: Literal["response"]
-    """The kind of reply."""
+    object: Kind[Literal["response"]]
     created_at: int
     """Unix time, in seconds."""
     model: str
@@ -108,26 +108,16 @@ class ModelResponse(ResponseDict):
     """Thinking, text and calls, in the order in which they were written."""
     usage: ResponseUsage | None
     """Null while in progress."""
-    instructions: str | None
-    """As in the request."""
-    max_output_tokens: int | None
-    """As in the request."""
-    temperature: float | None
-    """As in the request, or its default."""
-    top_p: float | None
-    """As in the request, or its default."""
-    text: dict[str, Any]
-    """As in the request."""
-    tools: list[dict[str, Any]]
-    """As in the request."""
-    tool_choice: str | dict[str, str]
-    """As in the request."""
-    parallel_tool_calls: bool
-    """As in the request."""
-    truncation: Literal["auto", "disabled"]
-    """As in the request."""
-    metadata: dict[str, Any]
-    """As in the request."""
+    instructions: _Echoed[str | None]
+    max_output_tokens: _Echoed[int | None]
+    temperature: _Echoed[float | None]
+    top_p: _Echoed[float | None]
+    text: _Echoed[dict[str, Any]]
+    tools: _Echoed[list[dict[str, Any]]]
+    tool_choice: _Echoed[str | dict[str, str]]
+    parallel_tool_calls: _Echoed[bool]
+    truncation: _Echoed[Literal["auto", "disabled"]]
+    metadata: _Echoed[dict[str, Any]]
 
 
 class ResponseEvent(ResponseDict):
@@ -181,11 +171,7 @@ class ResponseBuilder:
         events, self._events = self._events, []
         return b"".join(events)
 
-    def add(self, chunks: Iterable[Chunk]) -> None:
-        for chunk in chunks:
-            self._add(chunk)
-
-    def _add(self, chunk: Chunk) -> None:
+    def add(self, chunk: Chunk) -> None:
         if self._logprobs and chunk.token is not None:
             self._unsent.append(token_logprob(chunk.token))
         if chunk.reasoning:

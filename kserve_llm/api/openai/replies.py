@@ -3,9 +3,10 @@
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import orjson
+from pydantic import Field
 from starlette.responses import Response
 
 from kserve_llm.api.fields.base import ResponseDict, ResponseSchema
@@ -96,23 +97,15 @@ class Envelope(ResponseSchema):
 class Alternative(ResponseDict):
     """A token that the model weighed."""
 
-    token: str
-    """Its text, or `bytes:` and escapes where it is part of a character."""
-    logprob: float
-    """The model's own, before temperature, penalties and masks. At least -9999."""
-    bytes: list[int]
-    """Its own bytes."""
+    # A TypedDict's subclass inherits a `Field`, but not a docstring.
+    token: Annotated[str, Field(description="Its text, or `bytes:` and escapes where it is part of a character.")]
+    logprob: Annotated[float, Field(description="The model's own, before temperature, penalties and masks.")]
+    bytes: Annotated[list[int], Field(description="Its own bytes.")]
 
 
-class TokenLogprob(ResponseDict):
+class TokenLogprob(Alternative):
     """A generated token, and its alternatives."""
 
-    token: str
-    """Its text, or `bytes:` and escapes where it is part of a character."""
-    logprob: float
-    """The model's own, before temperature, penalties and masks. At least -9999."""
-    bytes: list[int]
-    """Its own bytes."""
     top_logprobs: list[Alternative]
     """The likeliest tokens in its place."""
 
@@ -138,21 +131,24 @@ def token_name(token: Token) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.raw)
 
 
+def _alternative(token: Token) -> Alternative:
+    return {"token": token_name(token), "logprob": token.logprob or 0.0, "bytes": list(token.raw)}
+
+
 def token_logprob(token: Token) -> TokenLogprob:
-    top: list[Alternative] = [
-        {"token": token_name(each), "logprob": each.logprob or 0.0, "bytes": list(each.raw)} for each in token.top
-    ]
-    return {"token": token_name(token), "logprob": token.logprob or 0.0, "bytes": list(token.raw), "top_logprobs": top}
+    return {**_alternative(token), "top_logprobs": [_alternative(each) for each in token.top]}
+
+
+def ranked(token: Token, alternatives: int, name: Callable[[Token], str] = token_name) -> dict[str, RankedLogprob]:
+    """A token and its alternatives by id, as vLLM gives them. Its own rank is known only where it is among them."""
+    return {
+        str(each.id): {"logprob": each.logprob, "rank": rank or None, "decoded_token": name(each)}
+        for rank, each in enumerate((token, *token.top[:alternatives]))
+    }
 
 
 def prompt_logprobs(tokens: Sequence[Token], alternatives: int) -> PromptLogprobs:
-    def by_id(token: Token) -> dict[str, RankedLogprob]:
-        return {
-            str(each.id): {"logprob": each.logprob, "rank": rank or None, "decoded_token": token_name(each)}
-            for rank, each in enumerate((token, *token.top[:alternatives]))
-        }
-
-    return [None, *map(by_id, tokens[1:])]
+    return [None, *(ranked(token, alternatives) for token in tokens[1:])]
 
 
 def finish_reason(finish: FinishReason) -> Literal["stop", "length"]:

@@ -8,14 +8,22 @@ from typing import Annotated, Any, Literal
 from pydantic import Discriminator, Field, Tag
 from starlette.responses import Response
 
-from kserve_llm.api.fields.base import Ignored, Int, Off, RequestSchema
+from kserve_llm.api.fields.base import Ignored, Int, Kind, Off, RequestSchema
 from kserve_llm.api.fields.constraints import constraint_from_format, with_parsed_schema
 from kserve_llm.api.fields.sampling import parameter_field
 from kserve_llm.api.http import large
 from kserve_llm.api.http.routing import Call, json_response
 from kserve_llm.api.http.sse import EventStream
 from kserve_llm.api.openai.fields import GenerationFields
-from kserve_llm.api.openai.messages import Content, FunctionDefinition, template_role, text_of
+from kserve_llm.api.openai.messages import (
+    ROLES,
+    Content,
+    FunctionDefinition,
+    TemplateFields,
+    TextPart,
+    ToolKind,
+    text_of,
+)
 from kserve_llm.api.openai.output import ModelResponse, ResponseBuilder
 from kserve_llm.api.openai.replies import new_id
 from kserve_llm.config import Config
@@ -34,8 +42,7 @@ class InputItem(RequestSchema):
 class InputMessage(InputItem):
     """One turn of the conversation."""
 
-    type: Literal["message"] = "message"
-    """The kind of item."""
+    type: Kind[Literal["message"]] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     """`developer` is rendered as `system`."""
     content: Content
@@ -46,8 +53,7 @@ class InputMessage(InputItem):
 class InputCall(InputItem):
     """A call of an earlier response."""
 
-    type: Literal["function_call"]
-    """The kind of item."""
+    type: Kind[Literal["function_call"]]
     call_id: str
     """Ties the call to its output."""
     name: str
@@ -60,31 +66,20 @@ class InputCall(InputItem):
 class InputCallOutput(InputItem):
     """The result of a call."""
 
-    type: Literal["function_call_output"]
-    """The kind of item."""
+    type: Kind[Literal["function_call_output"]]
     call_id: str
     """The call that this answers."""
     output: Content
     """A text, or text parts."""
 
 
-class ReasoningPart(RequestSchema):
-    """A part of an earlier response's thinking."""
-
-    type: Literal["reasoning_text", "summary_text"]
-    """The kind of part."""
-    text: str
-    """The text."""
-
-
 class InputReasoning(InputItem):
     """An earlier response's thinking, for templates that write it."""
 
-    type: Literal["reasoning"]
-    """The kind of item."""
-    content: list[ReasoningPart] = Field(default_factory=list)
+    type: Kind[Literal["reasoning"]]
+    content: list[TextPart] = Field(default_factory=list)
     """The thinking."""
-    summary: list[ReasoningPart] = Field(default_factory=list)
+    summary: list[TextPart] = Field(default_factory=list)
     """Stands in where there is no content."""
 
 
@@ -105,14 +100,7 @@ Item = Annotated[
 ]
 
 
-class ToolType(RequestSchema):
-    """The kind of a tool, which is checked before its other fields."""
-
-    type: Literal["function"]
-    """Only functions are supported."""
-
-
-class FunctionTool(FunctionDefinition, ToolType):
+class FunctionTool(FunctionDefinition, ToolKind):
     """A function that the model may call, or in `tool_choice` the name of one."""
 
 
@@ -132,7 +120,7 @@ class ReasoningOptions(RequestSchema):
     """No summary is written: the thinking comes whole."""
 
 
-class ResponseRequest(GenerationFields):
+class ResponseRequest(GenerationFields, TemplateFields):
     """Answer a conversation. Nothing is stored, so `previous_response_id` and `conversation` are refused."""
 
     input: str | list[Item]
@@ -146,18 +134,13 @@ class ResponseRequest(GenerationFields):
     """Functions that the model may call."""
     tool_choice: Literal["none", "auto", "required"] | FunctionTool = "auto"
     """Whether the response is a call, or which function it calls."""
-    parallel_tool_calls: bool = True
-    """Allow more than one call in a response."""
     include: list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = Field(default_factory=list)
     """The first gives the text's logprobs. The second has no effect: thinking comes in the clear."""
-    top_logprobs: Int | None = None
-    """Give the text's logprobs, with this many alternatives."""
+    top_logprobs: Int | None = parameter_field("top_logprobs")
     truncation: Literal["auto", "disabled"] = "disabled"
     """`auto` drops the first tokens of a prompt that does not fit."""
     reasoning: ReasoningOptions | None = None
     """No effect, and an effort is refused."""
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """More variables for the chat template, such as `enable_thinking`."""
     background: Off = False
 
     def constraint(self, config: Config) -> Constraint | None:
@@ -197,7 +180,7 @@ def _messages(items: list[Item]) -> list[Message]:
         elif item.role == "assistant" and last and not last.content:
             messages[-1] = replace(last, content=text_of(item.content))
         else:
-            messages.append(Message(template_role(item.role), text_of(item.content)))
+            messages.append(Message(ROLES.get(item.role, item.role), text_of(item.content)))
     return messages
 
 
@@ -240,11 +223,13 @@ async def respond(call: Call) -> Response | EventStream:
     async def events() -> AsyncIterator[bytes]:
         yield builder.take_events()
         async for chunks in generation:
-            builder.add(chunks)
+            for chunk in chunks:
+                builder.add(chunk)
             yield builder.take_events()
 
     def write(choices: list[list[Chunk]]) -> Response:
-        builder.add(choices[0])
+        for chunk in choices[0]:
+            builder.add(chunk)
         return json_response(builder.response)
 
     return EventStream(events()) if body.stream else await large.collect(generation, target.service.config, write)

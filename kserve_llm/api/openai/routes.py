@@ -1,10 +1,12 @@
 """The routes of the OpenAI dialect."""
 
 from kserve_llm.api.http.routing import ErrorResponse
-from kserve_llm.api.openai import models, output, responses, tokens
+from kserve_llm.api.openai import models, tokens
 from kserve_llm.api.openai.chat import ChatCompletion, ChatCompletionChunk, ChatRequest, chat
 from kserve_llm.api.openai.completions import Completion, CompletionRequest, complete
+from kserve_llm.api.openai.output import ModelResponse, ResponseEvent
 from kserve_llm.api.openai.replies import OPENAI, under_v1
+from kserve_llm.api.openai.responses import ResponseRequest, respond
 from kserve_llm.api.tgi import schemas as tgi
 
 ROUTES = [
@@ -14,13 +16,7 @@ ROUTES = [
     OPENAI.post(
         under_v1("/chat/completions"), chat, ChatRequest, ChatCompletion, event=ChatCompletionChunk, ends_with_done=True
     ),
-    OPENAI.post(
-        under_v1("/responses"),
-        responses.respond,
-        responses.ResponseRequest,
-        output.ModelResponse,
-        event=output.ResponseEvent,
-    ),
+    OPENAI.post(under_v1("/responses"), respond, ResponseRequest, ModelResponse, event=ResponseEvent),
     OPENAI.get(under_v1("/models"), models.list_models, models.ModelList),
     OPENAI.get(under_v1("/models/{name:path}"), models.show_model, models.ModelCard),
     OPENAI.post(

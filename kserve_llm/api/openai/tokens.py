@@ -2,20 +2,15 @@
 
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from kserve_llm.api.fields.base import Int, RequestSchema, ResponseDict
 from kserve_llm.api.http import large
+from kserve_llm.api.http.body import parse_json
 from kserve_llm.api.http.routing import Call
 from kserve_llm.api.openai.messages import ChatMessage, ConversationFields
 from kserve_llm.api.tgi import routes as tgi
 from kserve_llm.errors import InvalidRequest
-
-
-class _TgiInputs(BaseModel):
-    """The one field that tells TGI's /tokenize from vLLM's."""
-
-    inputs: Any = None
 
 
 class TokenizePrompt(ConversationFields):
@@ -79,7 +74,8 @@ class TokenizerInfo(ResponseDict):
 
 async def tokenize(call: Call) -> Any:
     """Tokenize a prompt, a conversation, or TGI's inputs."""
-    if (await call.body(_TgiInputs)).inputs is not None:
+    given = await call.parse(lambda: parse_json(call.raw, call.catalog.config))
+    if isinstance(given, dict) and given.get("inputs") is not None:
         return await tgi.tokenize(call)
     body = await call.body(TokenizePrompt)
     for_chat = [name for name in ConversationFields.model_fields if name in body.model_fields_set]

@@ -12,6 +12,7 @@ from kserve_llm.api.http.routing import Call, Dialect, json_response
 from kserve_llm.api.http.sse import EventStream
 from kserve_llm.api.tgi import replies
 from kserve_llm.api.tgi.schemas import GenerateRequest, GenerateResponse, Info, StreamResponse, TokenizeRequest
+from kserve_llm.api.v2.routes import ready
 from kserve_llm.errors import InvalidRequest, RequestError
 from kserve_llm.parameters import Parameters
 from kserve_llm.service.catalog import Target
@@ -57,10 +58,10 @@ def _request(body: GenerateRequest, target: Target) -> Request:
     )
 
 
-async def _generate(call: Call, *, stream: bool = False, as_list: bool = False) -> Response | EventStream:
-    """Generate a reply."""
+async def _generate(call: Call) -> Response | EventStream:
+    """Generate a reply, or stream it. At the root, a reply comes as a list of one."""
     body = await call.body(GenerateRequest)
-    stream |= body.stream
+    stream, as_list = body.stream or str(call.record.route).endswith("_stream"), call.record.route == "/"
     if stream and body.parameters.best_of > 1:
         raise InvalidRequest("must be 1 in a stream", field="best_of")
     if stream and body.parameters.decoder_input_details:
@@ -77,16 +78,6 @@ async def _generate(call: Call, *, stream: bool = False, as_list: bool = False) 
         return json_response([answer] if as_list else answer, headers=replies.headers(generation, body))
 
     return await large.collect(generation, target.service.config, write)
-
-
-async def _generate_list(call: Call) -> Response | EventStream:
-    """Generate a reply, as a list of one, or stream it."""
-    return await _generate(call, as_list=True)
-
-
-async def _stream(call: Call) -> Response | EventStream:
-    """Stream a reply."""
-    return await _generate(call, stream=True)
 
 
 async def tokenize(call: Call) -> Any:
@@ -128,17 +119,16 @@ async def _info(call: Call) -> Info:
 
 async def _health(call: Call) -> Response:
     """200 when ready, and otherwise 503."""
-    for service in call.catalog.services:
-        service.require_ready()
+    await ready(call)
     return Response()
 
 
 ROUTES = [
-    TGI.post(["/"], _generate_list, GenerateRequest, list[GenerateResponse], event=StreamResponse),
+    TGI.post(["/"], _generate, GenerateRequest, list[GenerateResponse], event=StreamResponse),
     TGI.post(
         ["/generate", f"{_PREDIBASE}/generate"], _generate, GenerateRequest, GenerateResponse, event=StreamResponse
     ),
-    TGI.post(["/generate_stream", f"{_PREDIBASE}/generate_stream"], _stream, GenerateRequest, event=StreamResponse),
+    TGI.post(["/generate_stream", f"{_PREDIBASE}/generate_stream"], _generate, GenerateRequest, event=StreamResponse),
     TGI.get(["/info"], _info, Info),
     TGI.get(["/health", "/ping"], _health),
 ]

@@ -6,12 +6,11 @@ from pydantic import Field
 
 from kserve_llm.api.fields.adapters import AdapterFields
 from kserve_llm.api.fields.base import Int, Off, RequestSchema, ResponseSchema, only_false
-from kserve_llm.api.fields.constraints import ConstraintFields
 from kserve_llm.api.fields.sampling import SamplingFields, parameter_field
 from kserve_llm.types import FinishReason
 
 
-class GenerateParameters(AdapterFields, ConstraintFields, SamplingFields):
+class GenerateParameters(AdapterFields, SamplingFields):
     """How to generate."""
 
     max_new_tokens: Int | None = parameter_field("max_tokens", ge=1)
@@ -28,8 +27,7 @@ class GenerateParameters(AdapterFields, ConstraintFields, SamplingFields):
     """Return the tokens, the finish reason and the seed."""
     decoder_input_details: bool = False
     """Return details, with the prompt's tokens and their logprobs. Not in a stream."""
-    top_n_tokens: Int | None = Field(None, ge=0)
-    """Return this many of the likeliest tokens at each position, as top_tokens."""
+    top_n_tokens: Int | None = parameter_field("top_logprobs", ge=0)
     return_k_alternatives: Int | None = Field(None, ge=0)
     """The same in LoRAX's form, as each token's alternative_tokens."""
     watermark: Annotated[Off, only_false("the operator can register one with --logits_processors")] = False
@@ -93,8 +91,8 @@ class Outcome(ResponseSchema):
     """The seed that repeats this request. Null when greedy."""
 
 
-class SequenceDetails(Outcome):
-    """A reply's tokens."""
+class Details(Outcome):
+    """A reply's tokens, and the replies that best_of passed over."""
 
     prefill: list[PrefillToken]
     """The prompt's tokens with decoder_input_details, and otherwise empty."""
@@ -102,19 +100,9 @@ class SequenceDetails(Outcome):
     """The reply's tokens."""
     top_tokens: list[list[Token]] = Field(default_factory=list)
     """The likeliest tokens at each position, with top_n_tokens."""
-
-
-class BestOfSequence(SequenceDetails):
-    """A reply that best_of passed over."""
-
-    generated_text: str
-    """Its text."""
-
-
-class Details(SequenceDetails):
-    """The returned reply's tokens, and its rivals."""
-
-    best_of_sequences: list[BestOfSequence] = Field(default_factory=list)
+    generated_text: str = ""
+    """In `best_of_sequences`: that reply's text."""
+    best_of_sequences: list["Details"] = Field(default_factory=list)
     """The other replies, best first, with best_of."""
 
 

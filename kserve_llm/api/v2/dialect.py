@@ -11,6 +11,7 @@ from kserve_llm.api.fields.base import validated
 from kserve_llm.api.http import large
 from kserve_llm.api.http.body import parse_json
 from kserve_llm.api.http.routing import parsed
+from kserve_llm.api.openai.replies import finish_reason, ranked
 from kserve_llm.api.v2.schemas import GenerateParameters, GenerateRequest
 from kserve_llm.api.v2.tensors import INPUTS, OUTPUTS
 from kserve_llm.config import Config
@@ -19,7 +20,6 @@ from kserve_llm.parameters import Parameters
 from kserve_llm.service.catalog import Target
 from kserve_llm.service.generation import Generation
 from kserve_llm.service.request import Chunk, Request, Token
-from kserve_llm.types import FinishReason
 
 _DEFAULTS = Parameters(max_tokens=20, temperature=1.0)
 # Later names win: LiteLLM sends max_completion_tokens beside a max_tokens of its own.
@@ -105,20 +105,8 @@ class V2Request:
         if self.echoes:
             field = "return_full_text" if body.return_full_text else "exclude_input_in_output"
             large.check_echo(sum(map(len, self.prompts)), body.n, target.service.config, field)
-        return Request(
-            prompts=self.prompts,
-            parameters=body.to_parameters(),
-            defaults=_DEFAULTS,
-            n=body.n,
-            adapters=body.adapters(target),
-            constraint=body.constraint(target.service.config),
-            processors=body.processors(),
-            cache_salt=body.cache_salt,
-            add_special_tokens=body.add_special_tokens,
-            skip_special_tokens=body.skip_special_tokens,
-            keep_stop_text=body.include_stop_str_in_output,
-            field_names=self.field_names,
-        )
+        own = {"prompts": self.prompts, "parameters": body.to_parameters(), "adapters": body.adapters(target)}
+        return body.to_request(target.service.config, **own, n=body.n, defaults=_DEFAULTS, field_names=self.field_names)
 
     async def start(self, target: Target, size: int = 0) -> "Outputs":
         """Queue the request, whose body had `size` bytes. The caller must close the result's generation."""
@@ -159,7 +147,7 @@ class Outputs:
                 tokens[chunk.index].append(chunk.token)
                 self.totals[chunk.index] += chunk.token.logprob or 0.0
             if chunk.finish:
-                self.reasons[chunk.index] = stop_reason(chunk.finish)
+                self.reasons[chunk.index] = finish_reason(chunk.finish)
         values: dict[str, Iterable[Any]] = {
             "text_output": map("".join, texts),
             "finish_reason": self.reasons,
@@ -174,17 +162,5 @@ class Outputs:
         return await large.collect(self.generation, self.config, lambda choices: self.take(chain(*choices)))
 
 
-def stop_reason(finish: FinishReason) -> str:
-    return "length" if finish is FinishReason.LENGTH else "stop"
-
-
 def _logprobs(tokens: Sequence[Token]) -> str:
-    """A token's rank is known only where it is among the alternatives."""
-    positions = [
-        {
-            str(each.id): {"logprob": each.logprob, "rank": rank or None, "decoded_token": each.text}
-            for rank, each in enumerate((token, *token.top))
-        }
-        for token in tokens
-    ]
-    return orjson.dumps(positions).decode()
+    return orjson.dumps([ranked(token, len(token.top), lambda each: each.text) for token in tokens]).decode()

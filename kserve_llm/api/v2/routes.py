@@ -11,8 +11,9 @@ from kserve_llm.api.http import large
 from kserve_llm.api.http.body import parse_json
 from kserve_llm.api.http.routing import Call, Dialect
 from kserve_llm.api.http.sse import EventStream, event
+from kserve_llm.api.openai.replies import finish_reason
 from kserve_llm.api.v2 import schemas, tensors
-from kserve_llm.api.v2.dialect import Outputs, V2Request, stop_reason
+from kserve_llm.api.v2.dialect import Outputs, V2Request
 from kserve_llm.errors import InvalidRequest, Unavailable, excerpt
 from kserve_llm.service.catalog import Target
 from kserve_llm.service.generation import Generation
@@ -145,7 +146,7 @@ async def generate_stream(call: Call) -> EventStream:
                 value |= {name: values[0] for name, values in outputs.take([chunk]).items()}
             if chunk.finish:
                 value["details"] = _outcome(generation, chunk, prompt) | {"token": value["token"]}
-                value |= {"is_finished": True, "stop_reason": stop_reason(chunk.finish)}
+                value |= {"is_finished": True, "stop_reason": finish_reason(chunk.finish)}
             events.append(event(value))
         return b"".join(events)
 
@@ -206,9 +207,9 @@ def _of_a_model(suffix: str) -> list[str]:
 
 
 ROUTES = [
-    V2.get(["/v2/health/live", "/"], live, schemas.ServerLive),
-    V2.get(["/v2/health/ready"], ready, schemas.ServerReady),
-    V2.get(_of_a_model("/ready"), model_ready, schemas.ModelReady),
+    V2.get(["/v2/health/live", "/"], live, schemas.Health),
+    V2.get(["/v2/health/ready"], ready, schemas.Health),
+    V2.get(_of_a_model("/ready"), model_ready, schemas.Health),
     V2.get(_of_a_model("/config"), model_config, dict[str, Any]),
     V2.get(_of_a_model(""), metadata, schemas.ModelMetadata),
     V2.post(_of_a_model("/generate"), generate, schemas.GenerateRequest, schemas.GenerateResponse),

@@ -1,17 +1,18 @@
 """V2's requests and replies."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from kserve_llm.api.fields.adapters import AdapterFields
 from kserve_llm.api.fields.base import Int, RequestSchema, ResponseSchema
-from kserve_llm.api.fields.constraints import ConstraintFields
-from kserve_llm.api.fields.sampling import SamplingFields, TokenizerFields, parameter_field
+from kserve_llm.api.fields.sampling import VllmFields, parameter_field
 from kserve_llm.types import FinishReason
 
+_AddsOutput = Annotated[bool, Field(description="Add Triton's output of this name.")]
 
-class GenerateParameters(AdapterFields, ConstraintFields, SamplingFields, TokenizerFields):
+
+class GenerateParameters(AdapterFields, VllmFields):
     """How to generate, and what to return."""
 
     max_tokens: Int | None = parameter_field("max_tokens", ge=1, description="Most tokens to generate, by default 20.")
@@ -35,16 +36,11 @@ class GenerateParameters(AdapterFields, ConstraintFields, SamplingFields, Tokeni
     """On gRPC's ModelStreamInfer, answer with each token. Elsewhere the route decides."""
     sampling_parameters: dict[str, Any] | str | None = None
     """Triton's place for these same parameters, as an object or as JSON. Those in it win."""
-    return_finish_reason: bool = False
-    """Add Triton's finish_reason."""
-    return_cumulative_logprob: bool = False
-    """Add Triton's cumulative_logprob."""
-    return_logprobs: bool = False
-    """Add Triton's logprobs."""
-    return_num_input_tokens: bool = False
-    """Add Triton's num_input_tokens."""
-    return_num_output_tokens: bool = False
-    """Add Triton's num_output_tokens."""
+    return_finish_reason: _AddsOutput = False
+    return_cumulative_logprob: _AddsOutput = False
+    return_logprobs: _AddsOutput = False
+    return_num_input_tokens: _AddsOutput = False
+    return_num_output_tokens: _AddsOutput = False
 
 
 class GenerateRequest(GenerateParameters):
@@ -244,24 +240,14 @@ class ModelMetadata(ResponseSchema):
     """Its outputs."""
 
 
-class ServerLive(ResponseSchema):
-    """No engine has died or hung."""
+class Health(ResponseSchema):
+    """The answer to a probe that passes. One that fails has the status 503."""
 
-    live: bool
-    """Always true. Otherwise the status is 503."""
-    status: str
-    """Always alive, for V1 clients."""
-
-
-class ServerReady(ResponseSchema):
-    """Requests are being accepted."""
-
-    ready: bool
-    """Always true. Otherwise the status is 503."""
-
-
-class ModelReady(ServerReady):
-    """The model accepts requests."""
-
-    name: str
-    """The model's name."""
+    live: bool = True
+    """From the liveness probe: no engine has died or hung."""
+    status: str = "alive"
+    """From the liveness probe, for V1 clients."""
+    ready: bool = True
+    """From the readiness probes: requests are being accepted."""
+    name: str = ""
+    """From a model's readiness probe: the model."""
