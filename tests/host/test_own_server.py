@@ -31,7 +31,8 @@ async def own_check(request, call_next):
     return Response(status_code=418) if "x-refuse" in request.headers else await call_next(request)
 
 folder = sys.argv[sys.argv.index("--model_id") + 1]
-first, second = (LLMModel(name, folder, kv_cache_size="8Mi") for name in ("tiny", "second"))
+first = LLMModel("tiny", folder, kv_cache_size="8Mi")
+second = LLMModel("second", folder, kv_cache_size="8Mi", max_body_size="64Ki")
 relay = Relay("relay")
 relay.ready = True
 kserve.ModelServer().start([relay, first, second])
@@ -50,7 +51,7 @@ def test_the_example(tiny_model):
         assert words.json() == {"predictions": [3]}
 
 
-async def test_the_model_mounts_itself_and_leaves_its_neighbours_their_routes(tiny_model):
+async def test_the_model_mounts_itself_and_leaves_the_others_their_routes(tiny_model):
     import grpc
     import kserve
 
@@ -75,6 +76,21 @@ async def test_the_model_mounts_itself_and_leaves_its_neighbours_their_routes(ti
             with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
                 await other.infer(kserve.InferRequest("nobody", request.inputs))
 
+        # A refusal counts against the model that was asked, whether its body, its range or its tensors were wrong.
+        for path, body in [
+            ("/v2/models/second/generate", {"text_input": 1}),
+            ("/v1/completions", {"model": "second", "prompt": {}}),
+            ("/v1/responses", {"model": "second", "input": "a", "top_p": 2}),
+            ("/generate", {"model": "second", "inputs": "a", "parameters": {"top_p": 2}}),
+        ]:
+            assert client.post(path, json=body).is_client_error
+        async with kserve.InferenceGRPCClient(server.grpc, timeout=120) as other:
+            with pytest.raises(grpc.RpcError, match="INVALID_ARGUMENT"):
+                await other.infer(kserve.InferRequest("second", request.inputs, parameters={"top_k": -5}))
+        series = 'kserve_llm_errors_total{{error_type="validation",model_name="{}"'
+        assert [server.metric(series.format(name)) for name in ("tiny", "second")] == [0, 5]
+        assert client.post("/generate", content=" " * 70_000).status_code == 413  # the second model's limit
+
         assert client.post("/v2/models/relay/infer", json={"inputs": 1}).json().keys() == {"error", "error_type"}
         broken = client.post("/v1/models/relay:predict", json={"instances": []})
         assert (broken.status_code, "/private" in broken.text) == (500, False)
@@ -82,6 +98,21 @@ async def test_the_model_mounts_itself_and_leaves_its_neighbours_their_routes(ti
         server.process.terminate()
         assert server.process.wait(120) == 0
         assert "relay stopped" in server.log()
+
+
+@pytest.mark.parametrize("guard", ["variable", "api_key_file", "max_body_size"])
+async def test_a_model_that_no_server_guards_does_not_start(tmp_path, monkeypatch, guard):
+    from kserve_llm import LLMModel
+    from kserve_llm.errors import StartupError
+
+    (keys := tmp_path / "keys").write_text("secret")
+    if guard == "variable":
+        monkeypatch.setenv("KSERVE_LLM_API_KEYS", "secret")
+    settings = {"api_key_file": {"api_key_file": str(keys)}, "max_body_size": {"max_body_size": 100}}.get(guard, {})
+    model = LLMModel("unguarded", tmp_path, **settings)
+    model.start()
+    with pytest.raises(StartupError, match="has API keys or limits, but no server that enforces them"):
+        await model.start_engine()
 
 
 def test_the_package_imports_lazily():
