@@ -115,6 +115,7 @@ class ModelInfo:
     generation_config: Mapping[str, Any]  # only what generation_config.json sets
     weight_bytes: int
     cache_bytes: int
+    cache_groups: tuple[CacheGroup, ...]
     num_blocks: int
     max_model_len: int
     max_num_seqs: int
@@ -122,10 +123,6 @@ class ModelInfo:
     adapter_memory: int = 0
     # LongRoPE: a sequence longer than this is computed again from its start, with the long factors.
     rope_switch: int | None = None
-
-    @property
-    def cache_groups(self) -> tuple[CacheGroup, ...]:
-        return (CacheGroup(self.cache_bytes // (self.num_blocks * BLOCK_SIZE), self.path != "fallback"),)
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ from torch import Tensor
 from kserve_llm.kernels.base import Layout, Segments
 from kserve_llm.kernels.reference import Linear, LowRank
 from kserve_llm.models.batch import Batch
+from kserve_llm.types import CacheGroup
 
 
 @dataclass(slots=True)
@@ -52,7 +53,7 @@ class Network(Protocol):
     vocab_size: int
     hidden_size: int  # width of an embedding
     weight_bytes: int
-    cache_bytes_per_token: int
+    cache_groups: tuple[CacheGroup, ...]
     rope_switch: int | None
     targets: dict[str, TargetModule]  # by the module's name in transformers; the head is not among them
     embedding_name: str

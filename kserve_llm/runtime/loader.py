@@ -79,7 +79,8 @@ class Loader:
         with _memory_errors(self.device):
             adapters = Adapters(network, kernels, config, self.folder) if config.serves_adapters else None
             spare = rank.all_reduce_min(self._spare_after_a_step(network, adapters), self.device)
-            memory = sizing.divide_memory(config, limits, spare, network.cache_bytes_per_token, self.device)
+            token_bytes = sum(group.token_bytes for group in network.cache_groups)
+            memory = sizing.divide_memory(config, limits, spare, token_bytes, self.device)
             stepper = self._stepper(network, adapters, memory.blocks, memory.max_model_len)
             stepper.start_capturing(rank)
         switch = network.rope_switch
@@ -96,7 +97,8 @@ class Loader:
             eos_token_ids=frozenset(token for token in self._eos_token_ids if 0 <= token < network.vocab_size),
             generation_config=self._generation_config,
             weight_bytes=network.weight_bytes * rank.count,
-            cache_bytes=memory.blocks * BLOCK_SIZE * network.cache_bytes_per_token * rank.count,
+            cache_bytes=memory.blocks * BLOCK_SIZE * token_bytes * rank.count,
+            cache_groups=network.cache_groups,
             num_blocks=memory.blocks,
             max_model_len=memory.max_model_len,
             max_num_seqs=limits.max_num_seqs,

@@ -9,6 +9,7 @@ from kserve_llm.models.batch import Batch
 from kserve_llm.models.fused.layers import PARTS, Attention, GatedMLP
 from kserve_llm.models.fused.reader import LayerReader
 from kserve_llm.models.network import Inputs, Network
+from kserve_llm.types import CacheGroup
 
 
 class Decoder(Network):
@@ -36,7 +37,7 @@ class Decoder(Network):
         self.targets, self.weight_bytes = reader.targets, reader.nbytes
         self.vocab_size, self.hidden_size = model.vocab_size, model.hidden_size
         kv_heads = sum(part.kv_heads for part in self._attentions)
-        self.cache_bytes_per_token = 2 * kv_heads * model.head_dim * reader.kernels.dtype.itemsize
+        self.cache_groups = (CacheGroup(2 * kv_heads * model.head_dim * reader.kernels.dtype.itemsize),)
         self.rope_switch = next((rope.switch for rope in model.ropes if rope), None)
         self.embedding_name = f"{family.body}.embed_tokens"
         self.embedding_scale = model.hidden_size**0.5 if family.scales_embedding else 1.0

@@ -14,6 +14,7 @@ from kserve_llm.models.batch import Batch
 from kserve_llm.models.hf.probe import LENGTH, Plan, Probe
 from kserve_llm.models.hf.wrapped import ForwardPass, Unsupported, WrappedModel
 from kserve_llm.models.network import Inputs
+from kserve_llm.types import CacheGroup
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +73,7 @@ class Fallback:
             probe.error(self.run, [(length,)])
             sizes.append(_bytes_in(self._sequences.popitem()[1], set()))
         growth = (sizes[1] - sizes[0]) / (LENGTH - 2)
-        self.cache_bytes_per_token = max(1, math.ceil(growth + (sizes[0] - 2 * growth) / _TYPICAL_LENGTH))
+        self.cache_group = CacheGroup(max(1, math.ceil(growth + (sizes[0] - 2 * growth) / _TYPICAL_LENGTH)), False)
 
     def allocate(self, blocks: int) -> None:
         self._sequences.clear()

@@ -33,7 +33,7 @@ class _GeneralNetwork(WrappedModel):
         super().__init__(model, kernels, format)
         self._executor = self._choose(config.model_path, Probe(self))
         self.keep_adaptable_targets()
-        self.path, self.cache_bytes_per_token = self._executor.path, self._executor.cache_bytes_per_token
+        self.path, self.cache_groups = self._executor.path, (self._executor.cache_group,)
 
     def _choose(self, path: str, probe: Probe) -> Packed | Fallback:
         name = type(self.model).__name__

@@ -13,6 +13,7 @@ from kserve_llm.models.batch import Batch
 from kserve_llm.models.hf.probe import BLOCKS, Probe
 from kserve_llm.models.hf.wrapped import ForwardPass, Unsupported, WrappedModel
 from kserve_llm.models.network import Inputs
+from kserve_llm.types import CacheGroup
 
 _NAME = "kserve_llm"
 _KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux"}
@@ -56,7 +57,7 @@ class Packed:
             wrapped.model.set_attn_implementation("eager")
             raise
         widths = sum(layer.kv_heads * (layer.key_dim + layer.value_dim) for layer in self._layers)
-        self.cache_bytes_per_token = widths * self._kernels.dtype.itemsize
+        self.cache_group = CacheGroup(widths * self._kernels.dtype.itemsize)
 
     def allocate(self, blocks: int) -> None:
         self._caches.clear()
