@@ -17,7 +17,7 @@ libraries = [
     Extension(
         f"kserve_llm.kernels.cpu._{name}",
         [f"{SOURCES}/{name}.cpp"],
-        depends=sorted(glob(f"{SOURCES}/*.h")),
+        depends=sorted(glob(f"{SOURCES}/**/*.h", recursive=True)),
         extra_compile_args=f"{FLAGS} {instructions}".split(),
         extra_link_args=["-fopenmp"],
         py_limited_api=True,

@@ -14,7 +14,7 @@ from kserve_llm.kernels.reference import Kernels, Linear, LowRank
 from kserve_llm.kernels.weight import Weight
 from kserve_llm.types import BLOCK_SIZE
 
-_STRIP = 16  # see csrc/cache.h
+_STRIP = 16  # see csrc/ops/cache.h
 
 
 def _page_shapes(blocks: int, kv_heads: int, key_dim: int, value_dim: int) -> tuple[tuple[int, ...], ...]:

@@ -14,8 +14,8 @@ from kserve_llm.kernels.cpu.native import FLOAT32, INT32, TYPES, Library, Op, ad
 from kserve_llm.kernels.reference import Linear, LowRank
 from kserve_llm.kernels.weight import Weight
 
-_QUANTIZED_LAYOUTS, _FIRST_FACTOR_FORMAT = {"int8": 3}, 4  # see csrc/matrix.h
-_PARTS, _PART_WORDS = 3, 12  # see csrc/low_rank.h
+_QUANTIZED_LAYOUTS, _FIRST_FACTOR_FORMAT = {"int8": 3}, 4  # see csrc/ops/matrix.h
+_PARTS, _PART_WORDS = 3, 12  # see csrc/ops/low_rank.h
 
 
 def _matrix_shape(name: str, matrix: Tensor) -> tuple[int, int]:

@@ -8,10 +8,10 @@
 #include <memory>
 #include <new>
 
-#include "attention.h"
-#include "linear.h"
-#include "low_rank.h"
-#include "rowwise.h"
+#include "ops/attention.h"
+#include "ops/linear.h"
+#include "ops/low_rank.h"
+#include "ops/rowwise.h"
 
 template <class... Ops>
 struct Operations {

@@ -2,8 +2,8 @@
 // A column is one output feature. Strips and steps are padded with zeros.
 #pragma once
 
-#include "int8.h"
-#include "operands.h"
+#include "../int8.h"
+#include "../operands.h"
 
 struct Matrix {
     char* data;

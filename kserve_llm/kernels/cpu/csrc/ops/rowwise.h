@@ -1,7 +1,7 @@
 // Operations on one float32 row at a time.
 #pragma once
 
-#include "operands.h"
+#include "../operands.h"
 
 struct RmsNorm {
     Size tokens, heads, width;

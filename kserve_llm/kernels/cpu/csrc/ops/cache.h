@@ -3,8 +3,8 @@
 //   values: [block][head][strip][16 slots][16 value features]
 #pragma once
 
-#include "operands.h"
-#include "tile.h"
+#include "../operands.h"
+#include "../tile.h"
 
 struct Cache {
     void *key_data, *value_data;
