@@ -14,7 +14,7 @@ from kserve_llm.engine.cache import CacheManager
 from kserve_llm.engine.scheduler import ScheduledChunk, Scheduler
 from kserve_llm.engine.sequence import Sequence
 from kserve_llm.engine.speculate import Drafter
-from kserve_llm.errors import GenerationFailed
+from kserve_llm.errors import GenerationFailed, is_out_of_memory
 from kserve_llm.models.batch import Batch, BatchEntry
 from kserve_llm.runtime.base import Runner
 from kserve_llm.sampling.grammar import Grammars
@@ -257,7 +257,7 @@ class Engine:
         if self.info.device != "cpu":
             torch.cuda.synchronize(self.info.device)  # a sticky error comes again here
         logger.error("A step failed", exc_info=error)
-        no_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
+        no_memory = is_out_of_memory(error)
         reason = "the server ran out of memory" if no_memory else "a step failed; the server's log has the cause"
         step, self._in_flight = self._in_flight, None
         for chunk in chunks + (step.chunks if step else []):

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from kserve_llm.kernels.base import Layout, Segments
-from kserve_llm.models.batch import Batch
+from kserve_llm.models.batch import Batch, BatchEntry
 from kserve_llm.models.hf.wrapped import WrappedModel
 from kserve_llm.models.network import Inputs
-from kserve_llm.types import BLOCK_SIZE
 
 Run = Callable[[Tensor, Inputs, Batch], Tensor]
 Plan = Sequence[Sequence[int]]  # for each step, how many tokens each sequence adds
@@ -36,39 +35,27 @@ class Probe:
 
     def error(self, run: Run, plan: Plan) -> float:
         """How far the logits are from the model's own, as a share of their spread. Never NaN."""
-        done = np.zeros(len(plan[0]), np.int32)
-        errors = []
+        done, errors = [0] * len(plan[0]), []
         for counts in plan:
-            owners = np.repeat(np.arange(len(done)), counts)
-            positions = np.concatenate([np.arange(at, at + count) for at, count in zip(done, counts, strict=True)])
-            done += np.array(counts, np.int32)
-            logits = self._wrapped.head.apply(self._step(run, owners, positions, done), torch.float32)
+            entries = [
+                BatchEntry(-1 - index, self._tokens[index, at : at + count].tolist(), at, [index], range(count))
+                for index, (at, count) in enumerate(zip(done, counts, strict=True))
+            ]
+            expected = torch.cat([self._expected[index][done[index] :][:count] for index, count in enumerate(counts)])
+            done = [at + count for at, count in zip(done, counts, strict=True)]
+            logits = self._wrapped.head.apply(self._step(run, Batch.build(entries)), torch.float32)
             self._wrapped.postprocess_logits(logits)
-            expected = torch.stack([self._expected[owner][at] for owner, at in zip(owners, positions, strict=True)])
             errors.append((logits - expected).std(-1) / expected.std(-1))
         rows = torch.cat(errors).nan_to_num(torch.inf)
         # In low precision a few rows stray far, as when a router picks another expert.
         return float(rows.max() if self._exact else rows.sort().values[len(rows) * 2 // 3])
 
-    def _step(self, run: Run, owners: np.ndarray, positions: np.ndarray, lengths: np.ndarray) -> Tensor:
-        count, counts = len(lengths), np.bincount(owners)
-        batch = Batch(
-            tokens=self._tokens[owners, positions],
-            positions=positions.astype(np.int32),
-            cache_slots=(owners * BLOCK_SIZE + positions).astype(np.int32),
-            starts=np.cumsum([0, *counts], dtype=np.int32),
-            context_lens=lengths,
-            block_tables=np.arange(count, dtype=np.int32)[:, None],
-            long_rope=np.zeros(count, np.bool_),
-            sequence_ids=[-1 - index for index in range(count)],
-            adapters=[None] * count,
-            scored_rows=np.arange(len(owners), dtype=np.int32),
-        )
+    def _step(self, run: Run, batch: Batch) -> Tensor:
         moved = self._on_device
-        segments = Segments(moved(batch.starts), moved([-1] * count), int(counts.max()))
-        layout = Layout(segments, moved(batch.cache_slots), moved(lengths), moved(batch.block_tables))
-        inputs = Inputs(moved(batch.tokens), moved(positions), moved(positions), layout)
+        segments = Segments(moved(batch.starts), moved([-1] * len(batch.adapters)), int(np.diff(batch.starts).max()))
+        layout = Layout(segments, moved(batch.cache_slots), moved(batch.context_lens), moved(batch.block_tables))
+        inputs = Inputs(moved(batch.tokens), moved(batch.positions), moved(batch.positions), layout)
         kernels = self._wrapped.kernels
-        hidden = torch.empty(len(owners), self._wrapped.hidden_size, dtype=kernels.dtype, device=kernels.device)
+        hidden = torch.empty(len(batch.tokens), self._wrapped.hidden_size, dtype=kernels.dtype, device=kernels.device)
         self._wrapped.embed(inputs.tokens, hidden)
         return run(hidden, inputs, batch)
