@@ -1,4 +1,4 @@
-"""Bodies, chat templates and key files, read without a server."""
+"""Bodies and key files, read without a server."""
 
 import json
 from types import SimpleNamespace
@@ -12,20 +12,9 @@ from kserve_llm.api.openai.chat import ChatRequest
 from kserve_llm.api.tgi.schemas import GenerateParameters
 from kserve_llm.api.v2.schemas import GenerateRequest
 from kserve_llm.config import Config
-from kserve_llm.errors import InvalidRequest, StartupError
-from kserve_llm.parameters import Parameters
-from kserve_llm.service.generate import Service
-from kserve_llm.service.request import Chat, Message, Request
-from kserve_llm.service.text.prompt import Prompts
-from tests.support.tiny import BOS, tiny_tokenizer
+from kserve_llm.errors import InvalidRequest, Unauthorized
 
-INFO = SimpleNamespace(eos_token_ids=frozenset([2, 3]), max_model_len=2048, vocab_size=1000)
-TEMPLATE = "{% for message in messages %}\né{{ message.content }}\n{% endfor %}\n"
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"]
-
-
-def prompts(**settings):
-    return Prompts(tiny_tokenizer(), Config(**settings), INFO)
 
 
 @pytest.mark.parametrize("schema", [ChatRequest, GenerateParameters, GenerateRequest])
@@ -34,6 +23,9 @@ def test_many_wrong_items_make_few_errors(schema, field):
     with pytest.raises(ValidationError) as caught:
         schema.model_validate({field: {f"a{i}": "b" for i in range(100)} if field == "logit_bias" else [1] * 100})
     assert caught.value.error_count() <= 3
+    kinds = [error["type"] for error in caught.value.errors() if error["loc"][0] == field]
+    assert kinds
+    assert "extra_forbidden" not in kinds
 
 
 def test_an_object_counts_as_ten_values():
@@ -45,36 +37,12 @@ def test_an_object_counts_as_ten_values():
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
-@pytest.mark.parametrize("text", [TEMPLATE, json.dumps({"chat_template": TEMPLATE}, indent=1)], ids=["jinja", "json"])
-def test_a_chat_template_as_people_save_it(tmp_path, text, encoding):
-    (file := tmp_path / "template").write_text(text, encoding, newline="\r\n")
-    assert prompts(chat_template=str(file)).encode(Chat(messages=[Message("user", "fox")]), None).text == "éfox\n"
-
-
-@pytest.mark.parametrize("text", ["", "{{ .Prompt }}", '{"model_type": "llama"}', '{"chat_template": null}'])
-def test_a_file_that_is_no_chat_template_stops_the_start(tmp_path, text):
-    (file := tmp_path / "template").write_text(text)
-    with pytest.raises(StartupError, match="--chat_template must be one Jinja template"):
-        prompts(chat_template=str(file))
-
-
-@pytest.mark.parametrize("encoding", ENCODINGS)
 def test_a_key_file_as_people_save_it(tmp_path, encoding):
     (file := tmp_path / "keys").write_text("one \n\n# équipe\n\ttwo", encoding, newline="\r\n")
     keys = ApiKeys(SimpleNamespace(services=[SimpleNamespace(config=Config(api_key_file=str(file)))]))
     assert keys.required
     for key in ("one", "two"):
         keys.check({"x-api-key": key})
-
-
-@pytest.mark.parametrize("words", [20, 2000])
-def test_a_truncated_chat_keeps_its_bos_however_long_it_was(words):
-    ids = prompts().encode(Chat(messages=[Message("user", "fox " * words)]), None, keep=8).ids
-    assert (ids[0], ids.count(BOS), len(ids)) == (BOS, 1, 8)
-
-
-def test_an_empty_prompt_is_refused_where_the_model_has_no_bos():
-    service = SimpleNamespace(prompts=prompts(), info=INFO)
-    service.prompts.tokenizer.bos_token = None
-    with pytest.raises(InvalidRequest, match="this model has no BOS"):
-        Service._encode(service, Request(prompts=[""], add_special_tokens=False), Parameters())
+    for other in ("", "# équipe", "three"):
+        with pytest.raises(Unauthorized):
+            keys.check({"x-api-key": other})

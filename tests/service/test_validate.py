@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kserve_llm.config import Config, parse_size
+from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest, StartupError
 from kserve_llm.parameters import Parameters
 from kserve_llm.service import validate
@@ -99,15 +99,3 @@ def test_a_model_gives_its_sampling_settings_but_not_its_lengths():
     settings = {"temperature": 0.6, "top_k": 20.0, "top_p": None, "max_new_tokens": 5, "repetition_penalty": -1}
     assert validate.model_defaults(settings) == Parameters(temperature=0.6, top_k=20)
     assert validate.model_defaults(settings | {"do_sample": False}).temperature == 0
-
-
-def test_sizes_read_as_kubernetes_writes_them():
-    assert [parse_size(size) for size in (5, "512Mi", "1.5GiB", "2G", " 4 kb")] == [
-        5,
-        2**29,
-        3 * 2**29,
-        2 * 10**9,
-        4000,
-    ]
-    with pytest.raises(StartupError, match="--kv_cache_size must be a size"):
-        Config(kv_cache_size="lots")

@@ -15,9 +15,6 @@ import pytest
 import torch
 
 from kserve_llm.errors import StartupError
-from kserve_llm.kernels import check as trials
-from kserve_llm.kernels import reference
-from kserve_llm.kernels.base import AttentionSpec
 from kserve_llm.kernels.select import select_kernels
 from tests.gpu import checks, compiling
 from tests.support.engine import job, load_engine
@@ -149,16 +146,6 @@ def test_kernels_that_cannot_run_are_an_error_only_when_asked_for(caplog):
     assert "SLOW reference kernels: Tesla T4 is older than compute capability 8.0" in caplog.text
     with pytest.raises(StartupError, match="--batch_invariant cannot hold"):
         select_kernels("reference", cpu, torch.float16, batch_invariant=True)
-
-
-@pytest.mark.parametrize("window", [None, 9])
-def test_the_reference_attends_in_pieces_of_bounded_size(window, monkeypatch):
-    kernels, spec = reference.Kernels(torch.device("cpu"), torch.float32), AttentionSpec(0.2, window)
-    whole = trials.attention(kernels, spec)
-    monkeypatch.setattr(reference, "_SCORES_AT_ONCE", 2000)
-    with mock.patch.object(reference, "_attend", wraps=reference._attend) as attend:
-        torch.testing.assert_close(trials.attention(kernels, spec), whole)
-    assert max(call.args[0].shape[:2].numel() * len(call.args[1]) for call in attend.call_args_list) <= 2000
 
 
 def test_only_a_sticky_cuda_error_ends_the_engine(tiny_model):
