@@ -144,27 +144,39 @@ class AdapterSpec:
 
 
 class Submit(NamedTuple):
+    """To the engine: queue one request's jobs."""
+
     jobs: list[Job]
 
 
 class Cancel(NamedTuple):
+    """To the engine: stop these jobs, and free their blocks."""
+
     ids: list[int]
 
 
 class LoadAdapter(NamedTuple):
+    """To the engine: make an adapter resident. `AdapterLoaded` answers."""
+
     spec: AdapterSpec
 
 
 class DropAdapter(NamedTuple):
+    """To the engine: free an adapter that no job uses."""
+
     key: str
 
 
 class Step(NamedTuple):
+    """From the engine, after each step and as a heartbeat."""
+
     outputs: list[Output]
     stats: Stats
 
 
 class AdapterLoaded(NamedTuple):
+    """From the engine: an adapter is resident, or why it is not."""
+
     key: str
     nbytes: int
     error: str | None = None
