@@ -28,18 +28,20 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
+def worker_group(item):
     """Under `--dist loadgroup`, one worker runs all that use a server, or else a whole file, so none starts twice."""
-    if not config.pluginmanager.hasplugin("xdist"):
-        return
-    for item in items:
-        servers = set(item.fixturenames)
-        if servers & {"tiny_server", "full_server", "bare_server", "guarded_server"}:
-            group = "tiny"
-        else:
-            group = "smol" if "smol_server" in servers else f"{item.path.parent.name}.{item.path.stem}"
-        item.add_marker(pytest.mark.xdist_group(group))
+    if {"tiny_server", "full_server", "bare_server", "guarded_server"} & set(item.fixturenames):
+        return "tiny"
+    return "smol" if "smol_server" in item.fixturenames else f"{item.path.parent.name}.{item.path.stem}"
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group(worker_group(item)))
+    yield
+    items.sort(key=lambda item: item.get_closest_marker("ends_server") is not None)
 
 
 def pytest_collection_finish():

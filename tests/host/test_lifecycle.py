@@ -1,4 +1,4 @@
-"""Starting, draining and dying. A test that ends a server has one of its own."""
+"""Starting, draining and dying. The tests that end a shared server run after all the others."""
 
 import json
 import os
@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from tests.api.v2.kit import ENDLESS, body, connect, generate, joined, stream, wait_for_load, wait_until_idle
-from tests.support.server import PLUGINS, engine_of, serve, wait_for, wait_until_gone
+from tests.support.server import KEYED, PLUGINS, engine_of, serve, wait_for, wait_until_gone
 
 FLAGS = ("--kv_cache_size", "64Mi", *PLUGINS)
 LIVENESS = ("/", "/v2/health/live")
@@ -19,7 +19,7 @@ READINESS = ("/v2/health/ready", "/v2/models/tiny/ready", "/v1/models/tiny", "/h
 
 
 def statuses(server, paths):
-    return {httpx.get(server.url + path, timeout=120).status_code for path in paths}
+    return {httpx.get(server.url + path, headers=KEYED, timeout=120).status_code for path in paths}
 
 
 def test_probes_tell_the_truth_while_loading_and_sigterm_does_not_wait_for_it(tiny_model):
@@ -38,26 +38,26 @@ def test_probes_tell_the_truth_while_loading_and_sigterm_does_not_wait_for_it(ti
         assert "Traceback" not in server.log()
 
 
-def test_sigterm_drains(tiny_model, tmp_path):
-    release = tmp_path / "release"
+@pytest.mark.ends_server
+def test_sigterm_drains(tiny_server, tmp_path):
+    server, release = tiny_server, tmp_path / "release"
     short = {"max_tokens": 300, "logits_processors": [{"name": "Slow", "arguments": {"until": str(release)}}]}
-    with serve(tiny_model, *FLAGS, "--grace_period", 120) as server, connect(server) as client:
-        wait_for(lambda: f"curl {server.url}/v2/models/tiny/generate" in server.log(), "the summary")
-        engine = engine_of(server)
-        with ThreadPoolExecutor() as pool:
-            streamed = pool.submit(stream, client, **ENDLESS | short)
-            whole = pool.submit(generate, client, details=True, **ENDLESS | short)
-            wait_for_load(server, 2)
-            os.killpg(server.process.pid, signal.SIGTERM)  # as some supervisors do: the engine gets it too
-            wait_for(lambda: statuses(server, READINESS) == {503}, "readiness to fail")
-            assert statuses(server, LIVENESS) == {200}
-            assert client.post("generate_stream", json=body()).status_code == 503
-            release.touch()
-            assert streamed.result()[-1]["details"]["generated_tokens"] == 300
-            assert whole.result()["details"]["generated_tokens"] == 300
+    wait_for(lambda: f"curl {server.url}/v2/models/tiny/generate" in server.log(), "the summary")
+    engine, earlier = engine_of(server), server.log()
+    with connect(server) as client, ThreadPoolExecutor() as pool:
+        streamed = pool.submit(stream, client, **ENDLESS | short)
+        whole = pool.submit(generate, client, details=True, **ENDLESS | short)
+        wait_for_load(server, 2)
+        os.killpg(server.process.pid, signal.SIGTERM)  # as some supervisors do: the engine gets it too
+        wait_for(lambda: statuses(server, READINESS) == {503}, "readiness to fail")
+        assert statuses(server, LIVENESS) == {200}
+        assert client.post("generate_stream", json=body()).status_code == 503
+        release.touch()
+        assert streamed.result()[-1]["details"]["generated_tokens"] == 300
+        assert whole.result()["details"]["generated_tokens"] == 300
         assert server.process.wait(100) == 0
-        wait_until_gone(engine)
-        assert "Traceback" not in server.log()
+    wait_until_gone(engine)
+    assert "Traceback" not in server.log().removeprefix(earlier)
 
 
 def test_past_the_grace_period_requests_end_with_an_error(tiny_model):
@@ -76,24 +76,41 @@ def test_past_the_grace_period_requests_end_with_an_error(tiny_model):
         assert " ERROR " not in server.log()
 
 
-@pytest.mark.parametrize(("fault", "reason"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "hung")])
-def test_an_engine_that_dies_or_hangs_fails_liveness_and_every_request(tiny_model, fault, reason):
-    with (
-        serve(tiny_model, *FLAGS, "--step_timeout", 4, "--max_num_seqs", 1) as server,
-        connect(server) as client,
-        ThreadPoolExecutor() as pool,
-    ):
-        running = pool.submit(stream, client, **ENDLESS)
+def assert_everything_fails(server, max_num_seqs, fault, reason):
+    """One request streams, a second fills the rest of the batch, and a third waits. Then the engine gets `fault`."""
+    slow = ENDLESS | {"max_tokens": 900}
+    filling = {"prompt": "a", "n": max_num_seqs - 1, "max_tokens": 900, "ignore_eos": True}
+    with connect(server, headers=KEYED) as client, ThreadPoolExecutor() as pool:
+        running = pool.submit(stream, client, **slow)
         wait_for_load(server, 1)
-        waiting = pool.submit(client.post, "generate", json=body(**ENDLESS))
-        wait_for_load(server, 1, 1)
+        whole = pool.submit(client.post, f"{server.url}/v1/completions", json=filling)
+        wait_for_load(server, max_num_seqs)
+        waiting = pool.submit(client.post, "generate", json=body(**slow))
+        wait_for_load(server, max_num_seqs, 1)
         (engine := engine_of(server)).send_signal(fault)
         assert running.result()[-1]["error"].startswith(f"the engine {reason}")
-        assert waiting.result().status_code == 503
+        assert whole.result().status_code == waiting.result().status_code == 503
         assert statuses(server, LIVENESS + READINESS) == {503}
         wait_until_gone(engine)
         server.process.terminate()
         assert server.process.wait(120) == 0
+
+
+@pytest.mark.ends_server
+def test_an_engine_that_dies_fails_liveness_and_every_request(full_server):
+    assert_everything_fails(full_server, 64, signal.SIGKILL, "died")
+
+
+@pytest.mark.ends_server
+def test_an_engine_that_hangs_fails_liveness_and_every_request(guarded_server):
+    assert_everything_fails(guarded_server, 2, signal.SIGSTOP, "hung")
+
+
+@pytest.mark.ends_server
+def test_a_server_that_is_killed_leaves_no_engine(bare_server):
+    engine = engine_of(bare_server)
+    bare_server.process.kill()
+    wait_until_gone(engine)
 
 
 @pytest.fixture(scope="module")

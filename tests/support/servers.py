@@ -1,6 +1,7 @@
 """The servers that the whole session shares. A start costs many seconds, so use one of these where you can.
 
-Leave a server as you found it, and compare its counters with what they were before.
+Leave a server as you found it, and compare its counters with what they were before. The exception is one test for
+each server that is marked `ends_server`, and so runs last.
 """
 
 import http.server
@@ -11,13 +12,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.server import KEYS, ORIGIN, PLUGINS, SMOL, engine_of, serve, wait_until_gone
+from tests.support.server import KEYS, ORIGIN, PLUGINS, SMOL, serve
 
 
 @pytest.fixture(scope="session")
 def tiny_server(tiny_model):
     """The tiny model with the default limits and no adapters. It is also called org/alias."""
-    with serve(tiny_model, "--kv-cache-size=64Mi", "--model_alias", "org/alias", *PLUGINS) as server:
+    flags = ["--kv-cache-size=64Mi", "--model_alias", "org/alias", "--grace_period", 120]
+    with serve(tiny_model, *flags, *PLUGINS) as server:
         yield server
 
 
@@ -55,9 +57,6 @@ def bare_server(tiny_model, tmp_path_factory):
     flags += ["--kv_cache_size", "64Mi", "--client_timeout", 1.5, "--request_timeout", 20]
     with serve(folder, *flags, *PLUGINS) as server:
         yield server
-        engine = engine_of(server)
-        server.process.kill()
-        wait_until_gone(engine)  # however the server ends, it leaves no engine
 
 
 @pytest.fixture(scope="session")
@@ -87,7 +86,7 @@ def guarded_server(tiny_model, tmp_path_factory, collector):
     flags = ["--api_key_file", keys, "--cors_origins", ORIGIN, "--log_json", "--max_body_size", "256Ki", *PLUGINS]
     flags += ["--max_num_seqs", 2, "--max_queue", 2, "--kv_cache_size", "512Ki", "--client_timeout", 4]
     flags += ["--model_version", 7, "--generation_defaults", '{"max_tokens": 3, "temperature": 0.8}', "--no-playground"]
-    flags += ["--max_reply_tokens", 5000]
+    flags += ["--max_reply_tokens", 5000, "--step_timeout", 4]
     env = {
         "KSERVE_LLM_API_KEYS": f"{KEYS[1]}, {KEYS[2]}",
         "KSERVE_LLM_PORT": "tcp://10.0.0.1:80",  # as Kubernetes sets it for a Service named kserve-llm
