@@ -127,7 +127,9 @@ def test_drafts_give_the_masks_of_single_steps_and_change_nothing(kits, markers)
     kit, rng = kits[markers], random.Random(0)
     plan = plan_tools(Chat(messages=[], tools=[Tool("f", parameters={"type": "object"})]), "")
     for spec in (kit.spec("json", {}), kit.spec(plan=plan, reasoning=Reasoning.POSSIBLE)):
-        for tokens in filter(None, [kit.wander(spec, rng, MARKERS, limit=120) for _ in range(25)]):
+        replies = list(filter(None, [kit.wander(spec, rng, MARKERS, limit=120) for _ in range(25)]))
+        assert len(replies) >= 5
+        for tokens in replies:
             plain, drafting, expected = kit.grammars.compile(spec).result(), kit.grammars.compile(spec).result(), []
             for token in tokens:
                 expected.append(plain.masks([])[0].tolist())

@@ -145,8 +145,9 @@ def test_a_linear_merge_matches_pefts(llama, tmp_path, weights):
 @pytest.mark.parametrize("settings", [{}, {"dtype": "bfloat16"}, {"quantize": "int8"}], ids=str)
 def test_a_mixed_batch_has_the_bits_of_solo_runs(llama, adapters, settings):
     engine = load_engine(llama, enable_adapter_routes=True, max_num_batched_tokens=40, **settings)
-    if not engine.info.batch_invariant:
+    if engine.info.kernels == "reference":
         pytest.skip("the C++ kernels are not built")
+    assert engine.info.batch_invariant
     keys = [None, *(install(engine.runner, each) for each in adapters)] * 2
     prompts = random_prompts(range(5, 5 + len(keys)))
 
@@ -172,6 +173,7 @@ def test_preparing_on_other_threads_changes_no_step(llama, adapters):
         keys = [install(runner, adapters[0]), None]
         alone = runner_logprobs(runner, prompts, adapters=keys)
         preparing = [threads.submit(runner.prepare_adapter, adapter_spec(each)) for each in adapters * 3]
+        assert not preparing[-1].done()
         while not all(each.done() for each in preparing):
             assert largest_error(runner_logprobs(runner, prompts, adapters=keys), alone) == 0
         assert all(each.result()[1] > 0 for each in preparing)

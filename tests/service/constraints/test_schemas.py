@@ -177,7 +177,7 @@ def test_random_ranges_admit_only_their_numbers(kit):
         try:
             spec = kit.spec("json", schema)
         except InvalidRequest:
-            assert high - low <= 1 or schema["type"] == "integer"
+            assert high - low <= 1, schema
             continue
         near = [str(number) for bound in (low, high) for number in (bound, int(bound), round(bound, 1))]
         replies = [kit.text(tokens) for _ in range(3) if (tokens := kit.wander(spec, rng, ["-", ".", "0"], 12))]

@@ -1,6 +1,7 @@
 """Constraints, tools and processors on a real server. Its model is random, so only enforcement makes a reply valid."""
 
 import ast
+import contextlib
 import json
 import os
 import re
@@ -13,6 +14,7 @@ import jsonschema
 import openai
 import pytest
 
+from tests.api.v2.kit import wait_for_load
 from tests.support.server import serve
 from tests.support.shared import ROOT
 from tests.support.tiny import CHAT_TEMPLATE, EOS, SECOND_EOS
@@ -61,7 +63,7 @@ server.start([model])
 @pytest.fixture(scope="module")
 def server(tiny_model, tmp_path_factory):
     entries = [f"{ROOT}/tests/sampling/plugins.py:{name}" for name in ("Count", "Broken")]
-    entries.append(f"{ROOT}/examples/custom_processor.py:Lipogram")
+    entries += [f"{ROOT}/tests/support/plugins.py:Slow", f"{ROOT}/examples/custom_processor.py:Lipogram"]
     template = CHAT_TEMPLATE + "{{ thought | default('<think></think>') }}"
     # The cache is so small that a few long sequences preempt each other.
     settings = {"chat_template": template, "kv_cache_size": "1Mi", "max_model_len": 1536}
@@ -94,6 +96,24 @@ def tgi(server, **parameters):
     return post(server, "/generate", {"inputs": "say", "parameters": {"max_new_tokens": 400} | parameters})
 
 
+@contextlib.contextmanager
+def an_unharmed_neighbour(server, release):
+    """A request runs from before the block until after it, and must give the reply that it gives alone."""
+    asked = {"seed": 1, "ignore_eos": True}
+    alone = v2(server, **asked).json()["text_output"]
+    with ThreadPoolExecutor() as pool:
+        wait_for_load(server, 0)
+        slow = {"name": "Slow", "arguments": {"until": str(release)}}
+        neighbour = pool.submit(v2, server, logits_processors=[slow], **asked)
+        try:
+            wait_for_load(server, 1)
+            yield
+            assert not neighbour.done()
+        finally:
+            release.touch()
+    assert neighbour.result().json()["text_output"] == alone
+
+
 def test_every_dialect_enforces_a_schema(server):
     named = {"name": "a", "schema": SCHEMA}
     responses = {"model": "tiny", "input": "say", "text": {"format": {"type": "json_schema", **named}}}
@@ -112,16 +132,13 @@ def test_every_dialect_enforces_a_schema(server):
         jsonschema.validate(json.loads(text), SCHEMA)
 
 
-def test_a_schema_of_unknown_keywords_is_refused_and_neighbours_are_unharmed(server):
-    alone = v2(server, seed=1, ignore_eos=True).json()["text_output"]
+def test_a_schema_of_unknown_keywords_is_refused_and_neighbours_are_unharmed(server, tmp_path):
     body = {"inputs": "say", "parameters": {"grammar": {"type": "json", "value": {"abc": "def"}}}}
-    with ThreadPoolExecutor() as pool:
-        neighbour = pool.submit(v2, server, seed=1, ignore_eos=True)
+    with an_unharmed_neighbour(server, tmp_path / "release"):
         for path in ("/generate", "/generate_stream"):
             response = post(server, path, body)
             assert response.status_code == 422
             assert "'abc'" in response.json()["error"]
-    assert neighbour.result().json()["text_output"] == alone
 
 
 def test_a_lark_arithmetic_grammar_gives_valid_output_that_ends(server):
@@ -231,16 +248,13 @@ def test_each_sequence_has_its_own_state_through_preemption(server):
     assert preemptions() > between
 
 
-def test_a_broken_processor_fails_its_own_request_alone(server):
-    alone = v2(server, seed=1, ignore_eos=True).json()["text_output"]
-    with ThreadPoolExecutor() as pool:
-        neighbour = pool.submit(v2, server, seed=1, ignore_eos=True)
+def test_a_broken_processor_fails_its_own_request_alone(server, tmp_path):
+    with an_unharmed_neighbour(server, tmp_path / "release"):
         for how in ("nan", "shape", "exit", "/secret/path"):
             response = v2(server, logits_processors=[{"name": "Broken", "arguments": {"how": how}}])
             assert response.status_code == 424
             assert "Broken" in response.text
             assert "secret" not in response.text
-    assert neighbour.result().json()["text_output"] == alone
 
 
 def test_a_processor_is_checked_before_it_is_queued(server):
