@@ -128,17 +128,16 @@ def test_adapters(connect, client, server):
         ("pirate", "1"),
         ("tuned", "2"),
     ]
-    for name in ("pirate", "tuned"):  # other tests may have used them
-        client.unload_adapter(name)
-    wait_for(lambda: server.metric("kserve_llm_resident_adapters") == 0, "no adapter to be resident")
+    client.unload_adapter("tuned")  # other tests have used it, and left other adapters resident
+    others = server.metric("kserve_llm_resident_adapters")
     client.load_adapter("tuned")
-    assert server.metric("kserve_llm_resident_adapters") == 1
+    assert server.metric("kserve_llm_resident_adapters") == others + 1
     named = connect(f"{server.url}/", "tuned").generate(PROMPT, **GREEDY)
     assert (named.model_name, named.model_version) == ("tuned", "2")
     assert named.text == client.generate(PROMPT, **GREEDY, adapter_id="tuned", adapter_version=2).text
     assert named.text != client.generate(PROMPT, **GREEDY).text
     client.unload_adapter("tuned")
-    wait_for(lambda: server.metric("kserve_llm_resident_adapters") == 0, "the adapter to leave")
+    wait_for(lambda: server.metric("kserve_llm_resident_adapters") == others, "the adapter to leave")
 
 
 @dataclasses.dataclass
