@@ -15,12 +15,13 @@ from kserve_llm.errors import InvalidRequest, excerpt
 from kserve_llm.sampling.grammar import MAX_FORCED_BYTES, load_vocabulary, new_matcher
 from kserve_llm.service.constraints.lark import GrammarWriter, Part
 from kserve_llm.service.constraints.schema import Unfit, as_arguments, fit_schema, parse_schema
+from kserve_llm.service.constraints.strings import JSON_OPTIONS
 from kserve_llm.service.request import Constraint, Tool
 from kserve_llm.service.text.reply import Reasoning
 from kserve_llm.service.text.tools import ToolPlan
 
-_BOUNDED_WHITESPACE = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
-_AS_TEMPLATES_WRITE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_BOUNDED_WHITESPACE = {"whitespace_pattern": r" |\n[ \t]{0,32}"} | JSON_OPTIONS
+_AS_TEMPLATES_WRITE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "} | JSON_OPTIONS
 _RULE_OPTION = re.compile(r"^[ \t]*[?!]*[\w-]+[ \t]*\[.*?\b(stop|max_tokens|temperature)\s*=", re.MULTILINE)
 
 

@@ -4,12 +4,12 @@ import json
 import re
 from collections.abc import Iterator
 from decimal import ROUND_CEILING, Context
+from itertools import chain
 from typing import Any
 from urllib.parse import unquote
 
 from kserve_llm.errors import excerpt
-
-Node = dict[str, Any]
+from kserve_llm.service.constraints.strings import Node, fit_dates, guard_keys
 
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 _DRAFTS = {
@@ -38,6 +38,8 @@ _ANNOTATIONS = {
     *("default", "examples", "readOnly", "writeOnly", "contentMediaType", "contentEncoding"),
 }
 _DIGITS = 15  # that a double always holds
+_TOO_LONG = f" on numbers of more than {_DIGITS} digits"
+_Unenforceable = Iterator[tuple[str, str]]  # keywords that a rewrite leaves unenforced, each with a remark
 
 
 class Unfit(Exception):
@@ -75,22 +77,49 @@ def as_arguments(schema: Node) -> Node:
     return schema
 
 
-def fit_schema(root: Node) -> Node:
-    """Rewrite, in place, every part that the root uses."""
+def fit_schema(root: Node, dropped: list[str] | None = None) -> Node:
+    """Rewrite, in place, every part that the root uses. What cannot be enforced is refused, or noted in `dropped`."""
     root.pop("x-guidance", None)  # a request could turn enforcement off with it
+    nodes = []
+    for node, path in walk(root):
+        _normalize(node)
+        for key, detail in chain(_fit_unenforced(node), _fit_numbers(node), _fit_property_counts(node)):
+            if dropped is None:
+                raise Unfit(f"uses `{key}` at {excerpt(path, 200)}, which cannot be enforced{detail}")
+            dropped.append(f"{key} at {path}")
+            del node[key]
+        _fit_tagged_union(node, root)
+        nodes.append(node)
+    for group in _groups(nodes, root):
+        guard_keys([node for node in group if _may_be(node, "object")])
+    for node in nodes:
+        fit_dates(node)
+    return root
+
+
+def walk(root: Node) -> Iterator[tuple[Node, str]]:
+    """Every part that the root uses, once, with its path. The caller may rewrite a part before its children come."""
     waiting: list[tuple[Any, str]] = [(root, "#")]
     seen = set()
     while waiting:
         node, path = waiting.pop()
         if isinstance(node, dict) and id(node) not in seen:
             seen.add(id(node))
-            _normalize(node)
-            _fit_unenforced(node, path)
-            _fit_numbers(node, path)
-            _fit_property_counts(node, path)
-            _fit_tagged_union(node, root)
+            yield node, path
             waiting += _children(node, path, root)
-    return root
+
+
+def _groups(nodes: list[Node], root: Node) -> list[list[Node]]:
+    """The parts, in groups that branches and references may apply to the same value."""
+    groups = {id(node): [node] for node in nodes}
+    for node in nodes:
+        branches = [branch for key in _BRANCHES if isinstance(node.get(key), list) for branch in node[key]]
+        for other in (*branches, resolve(node.get("$ref"), root)):
+            if id(other) in groups and groups[id(other)] is not groups[id(node)]:
+                small, large = sorted((groups[id(node)], groups[id(other)]), key=len)
+                large += small
+                groups |= {id(member): large for member in small}
+    return list({id(group): group for group in groups.values()}.values())
 
 
 def _children(node: Node, path: str, root: Node) -> Iterator[tuple[Any, str]]:
@@ -101,7 +130,7 @@ def _children(node: Node, path: str, root: Node) -> Iterator[tuple[Any, str]]:
         else:
             yield child, f"{path}/{key}"
     if "$ref" in node:
-        if (target := _resolve(node["$ref"], root)) is not None:
+        if (target := resolve(node["$ref"], root)) is not None:
             yield target, node["$ref"]
         else:  # by an id or an anchor, so any definition may be meant
             maps += [(root.get(key), f"#/{key}") for key in ("$defs", "definitions")]
@@ -110,7 +139,7 @@ def _children(node: Node, path: str, root: Node) -> Iterator[tuple[Any, str]]:
             yield from ((child, f"{where}/{name}") for name, child in children.items())
 
 
-def _resolve(reference: Any, root: Node) -> Any:
+def resolve(reference: Any, root: Node) -> Any:
     if not isinstance(reference, str) or not re.match(r"#(/|$)", reference):
         return None
     target: Any = root
@@ -136,7 +165,7 @@ def _normalize(node: Node) -> None:
         node.update(items=node.pop("items"), additionalItems=rest)
 
 
-def _fit_unenforced(node: Node, path: str) -> None:
+def _fit_unenforced(node: Node) -> _Unenforceable:
     if _is_anything(node.get("not")):
         del node["not"]
         node["allOf"] = [False]
@@ -145,7 +174,7 @@ def _fit_unenforced(node: Node, path: str) -> None:
         node.setdefault("additionalProperties", node.pop("unevaluatedProperties"))
     for key, kind in _UNENFORCED.items():
         if key in node and _has_effect(key, node) and (kind is None or _may_be(node, kind)):
-            raise _unenforceable(key, path)
+            yield key, ""
         node.pop(key, None)
     for key in (*_INERT, "$dynamicAnchor", "$recursiveAnchor"):
         node.pop(key, None)
@@ -167,10 +196,10 @@ def _has_effect(key: str, node: Node) -> bool:
     return not (key.startswith("unevaluated") and _is_anything(value))
 
 
-def _fit_numbers(node: Node, path: str) -> None:
+def _fit_numbers(node: Node) -> _Unenforceable:
     for key in ("const", "enum", "multipleOf"):
         if _inexact(node.get(key)):
-            raise _unenforceable(key, path, f" on numbers of more than {_DIGITS} digits")
+            yield key, _TOO_LONG
     for key in _COUNTS:
         if isinstance(node.get(key), float) and node[key].is_integer():
             node[key] = int(node[key])
@@ -180,8 +209,9 @@ def _fit_numbers(node: Node, path: str) -> None:
         for key in (bound, exclusive):
             if type(node.get(key)) in (int, float):
                 if inward * node[key] >= 10**_DIGITS:
-                    raise _unenforceable(key, path, f" on numbers of more than {_DIGITS} digits")
-                node[key] = inward * _lower_bound(inward * node[key], key == exclusive)
+                    yield key, _TOO_LONG
+                else:
+                    node[key] = inward * _lower_bound(inward * node[key], key == exclusive)
 
 
 def _lower_bound(value: float, exclusive: bool) -> float:
@@ -202,13 +232,13 @@ def _inexact(value: Any) -> bool:
     return abs(value) > 2**53 or (isinstance(value, float) and float(f"{value:.{_DIGITS}g}") != value)
 
 
-def _fit_property_counts(node: Node, path: str) -> None:
+def _fit_property_counts(node: Node) -> _Unenforceable:
     closed = node.get("additionalProperties") is False and not node.get("patternProperties")
     least, most, required = node.get("minProperties"), node.get("maxProperties"), len(_required(node))
     if isinstance(least, int) and least <= required:
         del node["minProperties"]
     elif isinstance(least, int) and least > required + 1 and not closed and _may_be(node, "object"):
-        raise _unenforceable("minProperties", path)  # the model could meet the count by repeating a name
+        yield "minProperties", ""  # the model could meet the count by repeating a name
     if isinstance(most, int) and closed and most >= len(node.get("properties") or ()):
         del node["maxProperties"]
 
@@ -217,9 +247,7 @@ def _fit_tagged_union(node: Node, root: Node) -> None:
     """`oneOf` is `anyOf` where every object carries a tag that only one branch allows."""
     if not isinstance(node.get("oneOf"), list) or "anyOf" in node:
         return
-    branches = [
-        _resolve(one["$ref"], root) if isinstance(one, dict) and "$ref" in one else one for one in node["oneOf"]
-    ]
+    branches = [resolve(one["$ref"], root) if isinstance(one, dict) and "$ref" in one else one for one in node["oneOf"]]
     if not all(isinstance(one, dict) and "object" in (one.get("type"), node.get("type")) for one in branches):
         return
     # OpenAPI's discriminator, which pydantic writes, is needed even where its branch gives it a default.
@@ -256,7 +284,3 @@ def _may_be(node: Node, kind: str) -> bool:
 
 def _is_anything(schema: Any) -> bool:
     return schema is True or schema == {}
-
-
-def _unenforceable(key: str, path: str, detail: str = "") -> Unfit:
-    return Unfit(f"uses `{key}` at {excerpt(path, 200)}, which cannot be enforced{detail}")
