@@ -26,6 +26,7 @@ from kserve_llm.runtime.lora.adapters import Adapters
 from kserve_llm.runtime.runner import LocalRunner
 from kserve_llm.runtime.stepper import Stepper, probe_batch
 from kserve_llm.storage.model import fetch_model, one_line, weight_files
+from kserve_llm.storage.tokenizer import tokenizer_eos_ids
 from kserve_llm.system.hardware import cpu_count, format_size
 from kserve_llm.types import BLOCK_SIZE, ModelInfo
 
@@ -46,6 +47,7 @@ class Loader:
         self._hf_config = model_config.read_config(self.folder, config)
         self._generation_config = model_config.read_generation_config(self.folder)
         self._eos_token_ids = model_config.eos_token_ids(self._hf_config, self._generation_config)
+        self._eos_token_ids |= tokenizer_eos_ids(self.folder, config.trust_remote_code)
         self._architecture = self._choose_path()
         self._limits = sizing.choose_limits(config, self._hf_config, self.device)
         self._format = FORMATS[config.quantize]

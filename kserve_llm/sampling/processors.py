@@ -19,6 +19,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from kserve_llm.errors import GenerationFailed, InvalidRequest, StartupError, excerpt
+from kserve_llm.storage.tokenizer import read_tokenizer
 from kserve_llm.types import ProcessorSpec
 
 if TYPE_CHECKING:
@@ -112,9 +113,7 @@ class Processors:
         self.names = tuple(self._factories)
         self._supplied: dict[str, Any] = {"tensor_library_name": "torch", "tokenizer": None}  # the first is outlines'
         if any("tokenizer" in inspect.signature(factory).parameters for factory in self._factories.values()):
-            from transformers import AutoTokenizer
-
-            self._supplied["tokenizer"] = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            self._supplied["tokenizer"] = read_tokenizer(folder, trust_remote_code)
 
     def check(self, spec: ProcessorSpec) -> None:
         if spec.name not in self._factories:

@@ -17,6 +17,7 @@ from kserve_llm.service.text.reply import Reasoning, reasoning_of
 from kserve_llm.service.text.tools import ToolPlan, plan_tools
 from kserve_llm.service.text.vocabulary import Vocabulary
 from kserve_llm.storage.text import text_or_file
+from kserve_llm.storage.tokenizer import read_tokenizer
 from kserve_llm.types import ModelInfo
 
 # As template variables these would replace the conversation, or the template with a client's own code.
@@ -39,17 +40,7 @@ class Encoded:
 
 
 def load_tokenizer(folder: str, config: Config) -> Any:
-    from transformers import AutoTokenizer  # slow to import, so not before the probes answer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
-        usable = bool(tokenizer.encode("a", add_special_tokens=False))
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise StartupError(f"cannot load the tokenizer of {config.source}: {reason}") from None
-    if not usable:
-        raise StartupError(f"{config.source} has no tokenizer files, such as tokenizer.json")
-    return tokenizer
+    return read_tokenizer(folder, config.trust_remote_code, config.source)
 
 
 def _read_template(setting: str) -> str:

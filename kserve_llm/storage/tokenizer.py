@@ -1,0 +1,50 @@
+"""Loads a folder's tokenizer. Prompts, grammars and logits processors all get theirs here, so their ids agree."""
+
+from pathlib import Path
+from typing import Any
+
+from kserve_llm.errors import StartupError
+from kserve_llm.storage.model import one_line, read_json
+
+
+def read_tokenizer(folder: str | Path, trust_remote_code: bool, name: str | None = None) -> Any:
+    """A transformers tokenizer that encoding never changes, so that threads may share it. Errors call it `name`."""
+    try:
+        tokenizer = _read(Path(folder), trust_remote_code)
+        if tokenizer.is_fast:  # a file may hold these from training, and the first call would turn them off
+            tokenizer.backend_tokenizer.no_truncation()
+            tokenizer.backend_tokenizer.no_padding()
+        usable = bool(tokenizer.encode("a", add_special_tokens=False))
+    except Exception as error:  # each class fails in its own way
+        raise StartupError(f"cannot load the tokenizer of {name or folder}: {one_line(error)}") from None
+    if not usable:
+        raise StartupError(f"{name or folder} has no tokenizer files, such as tokenizer.json")
+    return tokenizer
+
+
+def tokenizer_eos_ids(folder: str | Path, trust_remote_code: bool) -> frozenset[int]:
+    """The tokenizer's end token, which a fine-tune's config may not name. An engine can run without a tokenizer."""
+    try:
+        return frozenset({read_tokenizer(folder, trust_remote_code).eos_token_id} - {None})
+    except StartupError:
+        return frozenset()
+
+
+def _read(folder: Path, trust_remote_code: bool) -> Any:
+    """AutoTokenizer builds some tokenizers anew from their class, and loses what tokenizer.json says besides."""
+    import transformers  # slow to import, so not before the probes answer
+
+    def automatic() -> Any:
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+    settings_file = folder / "tokenizer_config.json"
+    settings = read_json(settings_file) if settings_file.is_file() else {}
+    if not (folder / "tokenizer.json").is_file() or (trust_remote_code and "auto_map" in settings):
+        return automatic()
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    if tokenizer.eos_token is None and (folder / "config.json").is_file():
+        # Old checkpoints, such as GPT-2, leave it to the class to name their special tokens.
+        known = tokenizer.get_vocab()
+        named = {role: token for role, token in automatic().special_tokens_map.items() if str(token) in known}
+        tokenizer.add_special_tokens(named)
+    return tokenizer
