@@ -66,7 +66,8 @@ def cluster(tmp_path_factory):
         running([etcd, *etcd_flags.split()], folder / "etcd.log", cwd=folder),
         running([apiserver, *apiserver_flags.split()], folder / "apiserver.log", cwd=folder) as process,
     ):
-        wait_for(lambda: lists("namespace/default"), "the API server", seconds=300)
+        # Each look starts kubectl, which would take a whole core from the API server.
+        wait_for(lambda: lists("namespace/default"), "the API server", seconds=300, every=0.5)
         for file in definitions:
             call("kubectl", "create", "--validate=false", "-f", "-", input=gzip.decompress(file.read_bytes()).decode())
         wait_for(lambda: lists(",".join(file.name.partition(".")[0] for file in definitions)), "the definitions")
