@@ -24,6 +24,8 @@ class Tool:
     name: str
     description: str | None = None
     parameters: Mapping[str, Any] | None = None
+    strict: bool = False  # a call must fit even the parts of the schema that cannot be enforced
+    grammar: Constraint | None = None  # a regex or a Lark grammar for the one argument of a custom tool, `input`
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Chat:
     tools: Sequence[Tool] = ()
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"  # a `Tool` needs only its name
     parallel_tool_calls: bool = True
+    effort: str | None = None  # how hard to think, from "none" to "max"; None leaves it to the template
+    thinking_budget: int | None = None  # the most tokens of thinking
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -133,6 +137,7 @@ class Chunk:
     finish: FinishReason | None = None  # on a choice's last chunk
     called_tools: bool = False  # with `finish`: the reply ended on whole tool calls
     prompt: PromptDetails | None = None  # on a choice's first chunk, where asked for
+    stop: str | None = None  # with `finish`: the stop string that ended the reply
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,6 +152,7 @@ class Reply:
     finish: FinishReason
     called_tools: bool
     prompt: PromptDetails | None
+    stop: str | None = None
 
     @property
     def logprob(self) -> float:
