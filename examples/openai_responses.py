@@ -12,7 +12,7 @@ weather = {"Oslo": "It is snowing in Oslo.", "Rome": "It is sunny in Rome."}
 schema = {"properties": {"city": {"enum": list(weather)}}, "required": ["city"], "additionalProperties": False}
 tool = {"type": "function", "name": "weather", "description": "The weather in a city", "parameters": schema}
 
-# The server stores nothing, so each request carries the whole conversation.
+# Each request carries the whole conversation, so any replica can answer. With one, `previous_response_id` will do.
 items = [{"role": "user", "content": "What is the weather in Oslo?"}]
 choice = {"type": "function", "name": "weather"}
 [call] = client.responses.create(input=items, tools=[tool], tool_choice=choice, **options).output

@@ -17,6 +17,7 @@ from kserve_llm.api.routes import ROUTES
 _PATH_PARAMETERS = {
     "name": "The name of a model, or of an adapter.",
     "version": "The version of that model or adapter.",
+    "id": "The id of a stored response.",
     "tenant": "Predibase's tenant. Any is accepted.",
 }
 
@@ -31,6 +32,10 @@ def document(title: str, routes: Sequence[Route]) -> dict[str, Any]:
         [(repr(kind), "validation", TypeAdapter(kind)) for kind in dict.fromkeys(kinds)],
         ref_template="#/components/schemas/{model}",
     )
+
+    if all(route.dialect.lenient for route in routes):
+        for schema in definitions.get("$defs", {}).values():
+            schema.pop("additionalProperties", None)
 
     def content(kind: Any) -> dict[str, Any]:
         if kind is None:

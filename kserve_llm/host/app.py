@@ -8,7 +8,7 @@ from typing import Any
 import kserve
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
@@ -20,7 +20,7 @@ from timing_asgi import TimingMiddleware  # type: ignore[import-untyped]
 
 from kserve_llm.api.http.access import ApiKeys
 from kserve_llm.api.http.body import check_depth
-from kserve_llm.api.http.log import RequestLog, RequestRecord
+from kserve_llm.api.http.log import HEADERS, RequestLog, RequestRecord
 from kserve_llm.api.http.routing import Call, Dialect, Endpoint, Route
 from kserve_llm.api.routes import ROUTES
 from kserve_llm.api.v2 import routes as v2
@@ -109,8 +109,8 @@ def install(app: FastAPI, catalog: Catalog, others: OtherModels, keys: ApiKeys, 
     """The program's own middleware stays, between the key check and the routes, so it covers ours too."""
     outer = [Middleware(_LoggingMiddleware, catalog, log)]
     if origins := [origin.rstrip("/") for service in catalog.services for origin in service.config.cors_origins]:
-        exposed = ["X-Request-Id", "Retry-After"]
-        outer.append(Middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"], expose_headers=exposed))
+        methods, exposed = sorted({route.method for route in ROUTES}), [*HEADERS, "Retry-After"]
+        outer.append(Middleware(CORSMiddleware, origins, methods, ["*"], expose_headers=exposed))
     if keys.required:
         outer.append(Middleware(_AuthMiddleware, catalog, keys))
     theirs = [each for each in app.user_middleware if each.cls is not TimingMiddleware]
@@ -143,8 +143,8 @@ class _LoggingMiddleware:
         def sending(message: Message) -> Awaitable[None]:  # not a coroutine, as every token passes through
             if message["type"] == "http.response.start":
                 record.status = message["status"]
-                headers = [pair for pair in message.get("headers", ()) if pair[0] != b"x-request-id"]
-                message["headers"] = [*headers, (b"x-request-id", record.id.encode())]
+                message.setdefault("headers", [])
+                MutableHeaders(scope=message).update(record.response_headers())
             return send(message)
 
         try:
@@ -164,10 +164,10 @@ class _AuthMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A browser cannot send a key when it opens a page. The page is static, and asks for one.
         if scope["type"] == "http" and not _is_probe(scope, self.catalog) and scope["path"] != "/playground":
+            call: Call = scope[_CALL]
             try:
-                self.keys.check(Headers(scope=scope))
+                call.record.owner = self.keys.check(Headers(scope=scope))
             except Unauthorized as error:
-                call: Call = scope[_CALL]
                 call.record.model = _match(scope)[1].get("name")
                 return await call.refuse(_dialect(scope), error)(scope, receive, send)
         await self.app(scope, receive, send)

@@ -10,7 +10,8 @@ from kserve_llm.service.request import AdapterRef
 
 _PLACEHOLDERS = (None, "", "tgi", "dummy")  # what clients send when they were given only a URL
 _NAMES_LISTED = 20
-_GUARDS = ("max_body_size", "max_json_depth", "max_json_values", "client_timeout", "playground")
+_GUARDS = ["max_body_size", "max_json_depth", "max_json_values", "client_timeout", "playground", "strict_fields"]
+_GUARDS += ["store_responses", "response_store_size", "response_store_ttl"]
 
 
 def guards_of(config: Config) -> dict[str, Any]:

@@ -55,6 +55,7 @@ def bare_server(tiny_model, tmp_path_factory):
     (folder / "generation_config.json").write_text(json.dumps({"do_sample": False}))
     flags = ["--model_alias", "*", "--generation_defaults", '{"max_tokens": 5}', "--no_playground"]
     flags += ["--kv_cache_size", "64Mi", "--client_timeout", 1.5, "--request_timeout", 20]
+    flags += ["--strict_fields", "--no_store_responses"]
     with serve(folder, *flags, *PLUGINS) as server:
         yield server
 

@@ -1,5 +1,6 @@
 """The base classes of requests and responses, and validation with errors that name the field."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
@@ -12,12 +13,19 @@ from pydantic import (
     model_validator,
     with_config,
 )
+from pydantic.fields import FieldInfo
 from typing_extensions import TypedDict
 
 from kserve_llm.errors import InvalidRequest, excerpt
 
 T = TypeVar("T")
 Model = TypeVar("Model", bound=BaseModel)
+PlainObject = tuple[str, frozenset[str], dict[str, Any]]  # its path, the keys that mean something, and its fields
+_NO_EFFECT = "Accepted, with no effect."
+
+
+class UnknownField(InvalidRequest):
+    """The request has a field that its schema lacks, and maybe other faults too."""
 
 
 def _not_boolean(value: Any) -> Any:
@@ -37,9 +45,23 @@ def only_false(advice: str) -> BeforeValidator:
     return BeforeValidator(check)
 
 
+def asks_for_nothing(value: Any) -> bool:
+    return value is False or value in (None, "", [], {})
+
+
+def _nothing(value: Any) -> None:
+    if not asks_for_nothing(value):
+        raise ValueError("is not supported")
+
+
+def is_ignored(field: FieldInfo) -> bool:
+    return field.description == _NO_EFFECT
+
+
+Unsupported = Annotated[None, BeforeValidator(_nothing), Field(description="Not supported.")]
 Off = Annotated[Literal[False], only_false("it must be false"), Field(description="Only false is accepted.")]
 Kind = Annotated[T, Field(description="The kind of object.")]
-Ignored = Annotated[Any, Field(description="Accepted, with no effect.")]
+Ignored = Annotated[Any, Field(description=_NO_EFFECT)]
 Int = Annotated[int, BeforeValidator(_not_boolean)]
 Float = Annotated[float, BeforeValidator(_not_boolean)]
 
@@ -54,7 +76,7 @@ def _fail_fast(schema: Any) -> Any:
 
 
 class RequestSchema(BaseModel):
-    """A request or a part of one. Null means not set, and a field that would be ignored is refused."""
+    """A request or a part of one. Null means not set. An unknown field is refused, except by `unknown.py`."""
 
     model_config = ConfigDict(
         extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, protected_namespaces=()
@@ -74,6 +96,10 @@ class RequestSchema(BaseModel):
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
         return _fail_fast(handler(source))
 
+    def plain_objects(self) -> Iterator[PlainObject]:
+        """The objects in a request that have no schema of their own, and are read key by key."""
+        yield from ()
+
 
 class ResponseSchema(BaseModel):
     """A response or a part of one."""
@@ -86,10 +112,10 @@ class ResponseDict(TypedDict):
     """A response or a part of one as a plain dict, for where a model for each token would cost too much."""
 
 
-def validated(schema: type[Model], value: Any, within: str | None = None) -> Model:
+def validated(schema: type[Model], value: Any, within: str | None = None, *, keep_unknown: bool = False) -> Model:
     """`within` is the field that held the value, where it is not the whole body."""
     try:
-        return schema.model_validate(value)
+        return schema.model_validate(value, extra="allow" if keep_unknown else None)
     except ValidationError as failure:
         # Of a union's errors, the deepest is from the member that the client meant.
         errors = [
@@ -109,7 +135,8 @@ def validated(schema: type[Model], value: Any, within: str | None = None) -> Mod
     else:
         rule = error["msg"].replace("Input should", "must", 1)
         problem = f"{rule if rule.startswith('must') else 'is invalid: ' + rule}, got {excerpt(error['input'])}"
-    raise InvalidRequest(problem if field else f"the body {problem}", field=field)
+    kind = UnknownField if any(each["type"] == "extra_forbidden" for _, each in errors) else InvalidRequest
+    raise kind(problem if field else f"the body {problem}", field=field)
 
 
 def _path(value: Any, location: tuple[int | str, ...], missing: bool) -> list[str]:

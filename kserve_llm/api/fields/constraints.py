@@ -1,12 +1,13 @@
 """Every dialect's form of a constraint or a logits processor, turned into one."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import Field
 
-from kserve_llm.api.fields.base import RequestSchema
+from kserve_llm.api.fields.base import PlainObject, RequestSchema
 from kserve_llm.api.http.body import parse_json
 from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest, excerpt
@@ -22,6 +23,10 @@ _MAX_PROCESSORS = 16
 _MAX_PROCESSOR_CHARACTERS = 2**16  # the engine copies the arguments for each sequence
 _JSON_TYPES = ("json", "json_object", "json_schema")
 _ANNOTATIONS = ("type", "name", "description", "strict")
+# The keys that are read or refused. One of a schema's own, such as `properties`, shows a schema in the wrong place.
+_FORMAT_KEYS = frozenset([*_ANNOTATIONS, *_TEXT_KINDS, "json_schema", "schema", "value", "properties", "items"])
+_VLLM_KEYS = frozenset([*_VLLM_KINDS, "json_object", "disable_fallback", "structural_tag", "whitespace_pattern"])
+_VLLM_KEYS |= {"disable_any_whitespace", "disable_additional_properties"}
 
 
 class ConstraintFields(RequestSchema):
@@ -42,6 +47,12 @@ class ConstraintFields(RequestSchema):
     guided_whitespace_pattern: str | None = Field(None, description="Not supported: whitespace is always bounded.")
     logits_processors: list[str | dict[str, Any]] | None = None
     """Processors that the operator registered, each as a name or as {name, arguments}."""
+
+    def plain_objects(self) -> Iterator[PlainObject]:
+        yield from format_objects(self.grammar, "grammar")
+        yield from format_objects(self.response_format, "response_format")
+        if isinstance(self.structured_outputs, dict):
+            yield "structured_outputs.", _VLLM_KEYS, self.structured_outputs
 
     def constraint(self, config: Config) -> Constraint | None:
         if self.guided_whitespace_pattern is not None:
@@ -66,6 +77,13 @@ class ConstraintFields(RequestSchema):
             message = f"must be at most {_MAX_PROCESSOR_CHARACTERS} characters as JSON, got {size}"
             raise InvalidRequest(message, field="logits_processors")
         return [_processor(entry, f"logits_processors[{index}]") for index, entry in enumerate(entries)]
+
+
+def format_objects(value: Any, field: str) -> Iterator[PlainObject]:
+    if isinstance(value, dict):
+        yield f"{field}.", _FORMAT_KEYS, value
+        if isinstance(wrapper := value.get("json_schema"), dict):
+            yield f"{field}.json_schema.", _FORMAT_KEYS, wrapper
 
 
 def with_parsed_schema(constraint: Constraint, config: Config) -> Constraint:

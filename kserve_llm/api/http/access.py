@@ -32,14 +32,17 @@ class ApiKeys:
     def required(self) -> bool:
         return bool(self._digests)
 
-    def check(self, headers: Mapping[str, str]) -> None:
+    def check(self, headers: Mapping[str, str]) -> bytes:
+        """Who the caller is: the digest of its key. Without keys, all callers are one."""
         if not self.required:
-            return
+            return b""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = [_digest(token.strip() if scheme.lower() == "bearer" else ""), _digest(headers.get("x-api-key", ""))]
         # Digests have one length, and every pair is compared, so the time tells nothing.
-        if not sum(hmac.compare_digest(given, known) for given in offered for known in self._digests):
+        valid = [given for given in offered for known in self._digests if hmac.compare_digest(given, known)]
+        if not valid:
             raise Unauthorized("a valid API key is needed, as `Authorization: Bearer <key>`", code="invalid_api_key")
+        return valid[0]
 
 
 def _digest(key: str) -> bytes:

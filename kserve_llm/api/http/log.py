@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import quote
 
 from kserve_llm.api.http.tracing import Tracing
 from kserve_llm.errors import InvalidRequest, RequestError
@@ -18,6 +19,8 @@ logger = logging.getLogger("kserve_llm.requests")
 _UNSAFE = re.compile(r"[^\w.:/=+@-]", re.ASCII)
 _MAX_ID_LENGTH = 128
 _MAX_TEXT_LENGTH = 200
+_MAX_LIST_LENGTH = 1024  # proxies refuse a response whose headers pass a few kilobytes
+HEADERS = ("X-Request-Id", "X-Ignored-Fields")
 _COUNTED = ("stop", "stop_token_ids", "logit_bias")  # may be long, or hold the client's text
 
 
@@ -35,10 +38,17 @@ class RequestRecord:
     generation: Generation | None = None
     error: RequestError | None = None
     abandoned: bool = False  # the client left, or stopped reading
+    ignored: list[str] = field(default_factory=list)  # unknown fields, and tools that were left out
+    owner: bytes = b""  # who sent it: the digest of its API key, where the server has keys
     started: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
         self.id = _UNSAFE.sub("_", self.headers.get("x-request-id", "")[:_MAX_ID_LENGTH]) or uuid.uuid4().hex
+
+    def response_headers(self) -> dict[str, str]:
+        """The request's id, and what the server did not do as asked."""
+        values = (self.id, _listed(self.ignored))
+        return {name: value for name, value in zip(HEADERS, values, strict=True) if value}
 
 
 class RequestLog:
@@ -53,7 +63,7 @@ class RequestLog:
         service = self._catalog.base(name) or self._catalog.base(name.partition(":")[0]) or self._catalog.default
         if error and not record.probe:
             service.metrics.failed(error)
-        level = logging.INFO if self._enabled and not record.probe else logging.DEBUG
+        level = logging.INFO if (self._enabled or record.ignored) and not record.probe else logging.DEBUG
         traced = self._tracing if not record.probe else None
         if not traced and not logger.isEnabledFor(level):
             return
@@ -61,6 +71,8 @@ class RequestLog:
         fields |= {"route": record.path[:_MAX_TEXT_LENGTH], "status": record.status, "total_ms": _ms(seconds)}
         if generation:
             fields |= _generation_fields(generation)
+        if record.ignored:
+            fields["ignored"] = _listed(record.ignored)
         if record.abandoned:
             fields["client_left"] = True
         if error:
@@ -109,6 +121,12 @@ def _generation_fields(generation: Generation) -> dict[str, Any]:
         "inference_ms": _ms(timings.inference),
         "per_token_ms": _ms(timings.per_token),
     }
+
+
+def _listed(names: Sequence[str]) -> str:
+    """A client's names as one line of ASCII, percent-encoded. It ends in `...` where they do not all fit."""
+    line = ", ".join(quote(name[:_MAX_TEXT_LENGTH], " *():[]/") for name in names[:_MAX_LIST_LENGTH]).strip()
+    return line if len(line) <= _MAX_LIST_LENGTH else line[: _MAX_LIST_LENGTH - 3] + "..."
 
 
 def _tally(reasons: Sequence[str]) -> str:

@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 
 import orjson
 from pydantic import BaseModel
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, QueryParams
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kserve_llm.api.fields.base import Model, ResponseSchema, validated
+from kserve_llm.api.fields.unknown import validated_leniently
 from kserve_llm.api.http.body import parse_json
 from kserve_llm.api.http.log import RequestRecord
 from kserve_llm.api.http.sse import EventStream, event
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Handler = Callable[["Call"], Awaitable[Any]]  # gives an `EventStream`, a `Response`, or what `json_response` takes
 _PARSERS = Pool("parse", inline=64 * 1024, huge=2**20)  # sizes in bytes
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}} | {status: {"Retry-After": "1"} for status in (429, 503, 529)}
 
 
 async def parsed(size: int, read: Callable[[], T]) -> T:
@@ -55,6 +56,7 @@ class Dialect:
     error_schema: type[BaseModel] = ErrorResponse
     render_error: Callable[[RequestError], tuple[int, Any]] = _plain_error  # the status and the body
     prefixes: Sequence[str] = ()  # an unknown path under one of these is refused in this dialect
+    lenient: bool = False  # unknown fields are dropped and reported, unless --strict_fields is set
 
     def get(self, paths: Sequence[str], handler: Handler, response: Any = None) -> "Route":
         return Route(self, "GET", paths, handler, response=response)
@@ -72,6 +74,7 @@ class Call:
     record: RequestRecord
     path: Mapping[str, str] = field(default_factory=dict)  # the path's parameters
     raw: bytes = b""
+    lenient: bool = False  # as its route's dialect
     other_models: Sequence[str] = ()  # in the same server, and not language models
 
     @property
@@ -107,9 +110,23 @@ class Call:
             value = parse_json(self.raw, self.catalog.config)
             if isinstance(value, dict) and isinstance(value.get("model"), str):
                 self.record.model = self.record.model or value["model"]  # a refusal counts against it
-            return validated(schema, value)
+            return self._validated(schema, value)
 
         return await self.parse(read)
+
+    def query(self, schema: type[Model]) -> Model:
+        return self._validated(schema, dict(QueryParams(self.scope["query_string"])))
+
+    def _validated(self, schema: type[Model], value: Any) -> Model:
+        if not self.lenient or self.catalog.config.strict_fields:
+            return validated(schema, value)
+        request, unknown = validated_leniently(schema, value)
+        self.record.ignored += unknown
+        return request
+
+    def ignore(self, name: str) -> None:
+        """Tell the client and the log of a part of the request that has no effect."""
+        self.record.ignored.append(name)
 
     async def find(self, name: str | None, version: str | None = None) -> Target:
         """The model or adapter that the request is for."""
@@ -159,6 +176,7 @@ class Endpoint:
 
     async def __call__(self, receive: Receive, send: Send) -> None:
         call, record = self.call, self.call.record
+        call.lenient = self.route.dialect.lenient
         try:
             await call.read(receive)
             if (encoding := call.headers.get("content-encoding", "")).lower() in ("gzip", "deflate", "br", "zstd"):

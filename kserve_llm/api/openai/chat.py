@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NotRequired
 from pydantic import Field
 from starlette.responses import Response
 
-from kserve_llm.api.fields.base import Int, Kind, Off, ResponseDict
+from kserve_llm.api.fields.base import Ignored, Int, Kind, Off, ResponseDict
 from kserve_llm.api.fields.sampling import parameter_field
 from kserve_llm.api.http.routing import Call
 from kserve_llm.api.http.sse import EventStream
@@ -30,8 +30,8 @@ class ChatRequest(ChoiceFields, ConversationFields):
     top_logprobs: Int | None = parameter_field("top_logprobs")
     modalities: list[Literal["text"]] | None = None
     """Only text is supported."""
-    verbosity: Literal["medium"] = "medium"
-    """Not supported."""
+    verbosity: Ignored = None
+    prediction: Ignored = None
     echo: Off = False
 
 
@@ -65,7 +65,7 @@ class AssistantMessage(ResponseDict):
     content: str | None
     """The text, or in a stream its next piece. Null in a whole reply that only calls tools."""
     reasoning: NotRequired[str]
-    """What the model wrote between <think> and </think>."""
+    """What the model thought before it answered."""
     reasoning_content: NotRequired[str]
     """The same, under the name that other clients read."""
     tool_calls: NotRequired[list[ChatToolCall]]
@@ -177,7 +177,7 @@ def _finish(part: Chunk | Reply) -> Finish | None:
 async def chat(call: Call) -> Response | EventStream:
     """Answer a conversation."""
     body = await call.body(ChatRequest)
-    body.check()
+    body.check(call)
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("needs `logprobs` to be true", field="top_logprobs")
     target = await call.find(body.model)

@@ -130,7 +130,7 @@ def _logprobs(tokens: Sequence[Token], offsets: list[int], alternatives: int) ->
 async def complete(call: Call) -> Response | EventStream:
     """Continue or score prompts."""
     body = await call.body(CompletionRequest)
-    body.check()
+    body.check(call)
     target = await call.find(body.model)
     scored = body.prompt_logprobs
     if body.echo and body.logprobs is not None and (scored is None or 0 <= scored < body.logprobs):

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from kserve_llm.api.fields.base import Ignored, Int, Off, RequestSchema
 from kserve_llm.api.fields.sampling import VllmFields, parameter_field
+from kserve_llm.api.http.routing import Call
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.parameters import Parameters
 from kserve_llm.service.catalog import Target
@@ -36,9 +37,11 @@ class GenerationFields(VllmFields):
     metadata: Ignored = None
     service_tier: Ignored = None
     prompt_cache_key: Ignored = None
-    prompt_cache_retention: Literal["in_memory"] = "in_memory"
-    """Prefixes are cached in memory only."""
-    store: Off = False
+    prompt_cache_retention: Ignored = None
+    prompt_cache_options: Ignored = None
+    client_metadata: Ignored = None
+    context_management: Ignored = None
+    request_id: Ignored = None
     use_beam_search: Off = False
     priority: Literal[0] = 0
     """Not supported: requests run in their order of arrival."""
@@ -66,8 +69,12 @@ class ChoiceFields(GenerationFields):
     best_of: Int | None = None
     """Not supported, so it must be 1 or equal `n`."""
     prompt_logprobs: Int | None = parameter_field("prompt_logprobs")
+    store: bool = False
+    """No effect: only /v1/responses stores its replies."""
 
-    def check(self) -> None:
+    def check(self, call: Call) -> None:
+        if self.store:
+            call.ignore("store")
         if self.best_of not in (None, 1, self.n):
             raise InvalidRequest(f"is not supported, so it must equal `n`, got {self.best_of}", field="best_of")
         if self.stream and self.prompt_logprobs is not None:

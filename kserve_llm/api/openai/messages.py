@@ -1,12 +1,15 @@
 """A conversation as clients send it: messages, tools, and options for the chat template."""
 
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from kserve_llm.api.fields.base import Ignored, Kind, RequestSchema
+from kserve_llm.api.fields.base import Ignored, Int, Kind, RequestSchema, Unsupported
 from kserve_llm.service.request import Chat, Message, Tool, ToolCall
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Budget = Annotated[Int, Field(ge=-1, lt=2**31)]
 ROLES = {"developer": "system"}  # as templates know them
 
 
@@ -39,11 +42,11 @@ class FunctionDefinition(RequestSchema):
     """Tells the model when to call it."""
     parameters: dict[str, Any] | None = None
     """A JSON Schema of its arguments."""
-    strict: bool | None = None
-    """No effect: the arguments always follow the schema."""
+    strict: bool = False
+    """Check each finished call against the whole schema, even the parts that cannot be enforced while it is written."""
 
     def tool(self) -> Tool:
-        return Tool(self.name, self.description, self.parameters)
+        return Tool(self.name, self.description, self.parameters, self.strict)
 
 
 class ToolKind(RequestSchema):
@@ -104,6 +107,9 @@ class ChatMessage(RequestSchema):
     provider_specific_fields: Ignored = None
     cache_control: Ignored = None
     type: Ignored = None
+    id: Ignored = None
+    function_call: Unsupported = None
+    audio: Unsupported = None
 
     def message(self) -> Message:
         return Message(
@@ -116,6 +122,19 @@ class ChatMessage(RequestSchema):
         )
 
 
+class ReasoningOptions(RequestSchema):
+    """How the model thinks. One that cannot think ignores it."""
+
+    effort: Effort | None = None
+    """Mapped to what the chat template offers. `none` turns thinking off."""
+    max_tokens: Budget | None = None
+    """Most tokens of thinking."""
+    summary: Ignored = None
+    generate_summary: Ignored = None
+    context: Ignored = None
+    mode: Ignored = None
+
+
 class TemplateFields(RequestSchema):
     """The options that chats and responses share."""
 
@@ -123,6 +142,24 @@ class TemplateFields(RequestSchema):
     """Allow more than one call in a reply."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """More variables for the chat template, such as `enable_thinking`."""
+    reasoning: ReasoningOptions = ReasoningOptions()
+    """The effort and the thinking budget, as Responses and OpenRouter take them."""
+    reasoning_effort: Effort | None = None
+    """Wins over `reasoning.effort`."""
+    thinking_token_budget: Budget | None = None
+    """Most tokens of thinking, or -1 for no limit. Wins over `reasoning.max_tokens`."""
+
+    def chat_of(self, messages: Sequence[Message], **own: Any) -> Chat:
+        """A chat under these options, and the fields of `Chat` that the route fills on its `own`."""
+        budget = self.reasoning.max_tokens if self.thinking_token_budget is None else self.thinking_token_budget
+        return Chat(
+            messages=messages,
+            parallel_tool_calls=self.parallel_tool_calls,
+            template_kwargs=self.chat_template_kwargs,
+            effort=self.reasoning_effort or self.reasoning.effort,
+            thinking_budget=None if budget == -1 else budget,
+            **own,
+        )
 
 
 class ConversationFields(TemplateFields):
@@ -141,12 +178,10 @@ class ConversationFields(TemplateFields):
 
     def chat(self) -> Chat:
         choice, opens = self.tool_choice, self.add_generation_prompt
-        return Chat(
-            messages=[message.message() for message in self.messages],
+        return self.chat_of(
+            [message.message() for message in self.messages],
             tools=[tool.function.tool() for tool in self.tools],
             tool_choice=choice.function.tool() if isinstance(choice, ChatTool) else choice,
-            parallel_tool_calls=self.parallel_tool_calls,
-            template_kwargs=self.chat_template_kwargs,
             add_generation_prompt=not self.continue_final_message if opens is None else opens,
             continue_final_message=self.continue_final_message,
         )

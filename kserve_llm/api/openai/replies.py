@@ -51,7 +51,7 @@ def _render_error(error: RequestError) -> tuple[int, Any]:
     return 400 if error.status == 422 else error.status, {"error": detail}
 
 
-OPENAI = Dialect("openai", OpenAIError, _render_error, ("/v1/", "/openai/"))
+OPENAI = Dialect("openai", OpenAIError, _render_error, ("/v1/", "/openai/"), lenient=True)
 
 
 def under_v1(path: str) -> list[str]:

@@ -4,9 +4,8 @@ from kserve_llm.api.http.routing import ErrorResponse
 from kserve_llm.api.openai import models, tokens
 from kserve_llm.api.openai.chat import ChatCompletion, ChatCompletionChunk, ChatRequest, chat
 from kserve_llm.api.openai.completions import Completion, CompletionRequest, complete
-from kserve_llm.api.openai.output import ModelResponse, ResponseEvent
 from kserve_llm.api.openai.replies import OPENAI, under_v1
-from kserve_llm.api.openai.responses import ResponseRequest, respond
+from kserve_llm.api.openai.responses import routes as responses
 from kserve_llm.api.tgi import schemas as tgi
 
 ROUTES = [
@@ -16,7 +15,7 @@ ROUTES = [
     OPENAI.post(
         under_v1("/chat/completions"), chat, ChatRequest, ChatCompletion, event=ChatCompletionChunk, ends_with_done=True
     ),
-    OPENAI.post(under_v1("/responses"), respond, ResponseRequest, ModelResponse, event=ResponseEvent),
+    *responses.ROUTES,
     OPENAI.get(under_v1("/models"), models.list_models, models.ModelList),
     OPENAI.get(under_v1("/models/{name:path}"), models.show_model, models.ModelCard),
     OPENAI.post(

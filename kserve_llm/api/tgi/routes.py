@@ -82,6 +82,7 @@ async def _generate(call: Call) -> Response | EventStream:
 
 async def tokenize(call: Call) -> Any:
     """POST /tokenize for a body with `inputs`. The route is shared, so errors are put in TGI's shape here."""
+    call.lenient = TGI.lenient
     try:
         body = await call.body(TokenizeRequest)
         target = await call.find(body.model)

@@ -1,163 +1,35 @@
 """A response's output items, built from chunks, and the events that tell of each change."""
 
-from typing import Annotated, Any, Literal, NotRequired, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from pydantic import Field
+import pydantic_core
 
-from kserve_llm.api.fields.base import Kind, ResponseDict
 from kserve_llm.api.http.sse import event
 from kserve_llm.api.openai.replies import TokenLogprob, new_id, token_logprob
+from kserve_llm.api.openai.responses.output import ModelResponse, OutputPart, Status
+from kserve_llm.api.openai.responses.tools import OfferedTool
+from kserve_llm.errors import RequestError
 from kserve_llm.service.generation import Generation
 from kserve_llm.service.request import Chunk
 from kserve_llm.types import FinishReason
-
-T = TypeVar("T")
-_Echoed = Annotated[T, Field(description="As in the request, or its default.")]
-Status = Literal["in_progress", "completed", "incomplete"]
-
-
-class OutputPart(ResponseDict):
-    """The text of a message or of reasoning."""
-
-    type: Kind[Literal["output_text", "reasoning_text"]]
-    text: str
-    """The text."""
-    annotations: NotRequired[list[Any]]
-    """In a message. Always empty."""
-    logprobs: NotRequired[list[TokenLogprob]]
-    """In a message. Empty unless asked for."""
-
-
-class OutputItem(ResponseDict):
-    """Thinking, a message or a tool call."""
-
-    type: Kind[Literal["reasoning", "message", "function_call"]]
-    id: str
-    """Names the item in events."""
-    status: Status
-    """`incomplete` where it was cut short."""
-    role: NotRequired[Literal["assistant"]]
-    """In a message."""
-    content: NotRequired[list[OutputPart]]
-    """In a message and in reasoning: one part."""
-    summary: NotRequired[list[Any]]
-    """In reasoning. Always empty."""
-    call_id: NotRequired[str]
-    """In a call: what its output must name."""
-    name: NotRequired[str]
-    """In a call: the function."""
-    arguments: NotRequired[str]
-    """In a call: a string of JSON."""
-
-
-class InputTokensDetails(ResponseDict):
-    """What the prefix cache saved."""
-
-    cached_tokens: int
-    """Input tokens that came from the prefix cache."""
-    cache_write_tokens: int
-    """Always 0: writing the cache costs nothing more."""
-
-
-class OutputTokensDetails(ResponseDict):
-    """How the output tokens were spent."""
-
-    reasoning_tokens: int
-    """Output tokens that added to the thinking."""
-
-
-class ResponseUsage(ResponseDict):
-    """The tokens that a response read and wrote."""
-
-    input_tokens: int
-    """In the prompt."""
-    output_tokens: int
-    """In the response."""
-    total_tokens: int
-    """The two together."""
-    input_tokens_details: InputTokensDetails
-    """What the cache saved."""
-    output_tokens_details: OutputTokensDetails
-    """What went to thinking."""
-
-
-class IncompleteDetails(ResponseDict):
-    """Why a response was cut short."""
-
-    reason: Literal["max_output_tokens"]
-    """Why the response was cut short."""
-
-
-class ModelResponse(ResponseDict):
-    """A response."""
-
-    id: str
-    """Names this response, which is not stored."""
-    object: Kind[Literal["response"]]
-    created_at: int
-    """Unix time, in seconds."""
-    model: str
-    """The model or adapter that answered."""
-    status: Status
-    """`incomplete` where it was cut short."""
-    error: None
-    """Always null: a failure is an error reply, or an `error` event."""
-    incomplete_details: IncompleteDetails | None
-    """Null unless it was cut short."""
-    output: list[OutputItem]
-    """Thinking, text and calls, in the order in which they were written."""
-    usage: ResponseUsage | None
-    """Null while in progress."""
-    instructions: _Echoed[str | None]
-    max_output_tokens: _Echoed[int | None]
-    temperature: _Echoed[float | None]
-    top_p: _Echoed[float | None]
-    text: _Echoed[dict[str, Any]]
-    tools: _Echoed[list[dict[str, Any]]]
-    tool_choice: _Echoed[str | dict[str, str]]
-    parallel_tool_calls: _Echoed[bool]
-    truncation: _Echoed[Literal["auto", "disabled"]]
-    metadata: _Echoed[dict[str, Any]]
-
-
-class ResponseEvent(ResponseDict):
-    """One event. The last is always `response.completed`, which openai's stream helper needs."""
-
-    type: str
-    """Such as `response.output_text.delta`. It is the event's name too."""
-    sequence_number: int
-    """From 0."""
-    response: NotRequired[ModelResponse]
-    """In `response.created`, `.in_progress` and `.completed`."""
-    output_index: NotRequired[int]
-    """The place of the item that this is about."""
-    item: NotRequired[OutputItem]
-    """In `response.output_item.added` and `.done`."""
-    item_id: NotRequired[str]
-    """The item that this is about."""
-    content_index: NotRequired[int]
-    """Always 0."""
-    part: NotRequired[OutputPart]
-    """In `response.content_part.added` and `.done`."""
-    delta: NotRequired[str]
-    """The next piece of text, thinking or arguments."""
-    text: NotRequired[str]
-    """In `response.output_text.done` and `response.reasoning_text.done`."""
-    logprobs: NotRequired[list[TokenLogprob]]
-    """In `response.output_text.delta` and `.done`. Empty unless asked for."""
-    name: NotRequired[str]
-    """In `response.function_call_arguments.done`."""
-    arguments: NotRequired[str]
-    """In `response.function_call_arguments.done`."""
 
 
 class ResponseBuilder:
     """Builds a response from chunks, one item at a time. Events are serialized at once, as items go on changing."""
 
-    def __init__(self, response: ModelResponse, generation: Generation, logprobs: bool, streamed: bool) -> None:
+    def __init__(
+        self,
+        response: ModelResponse,
+        generation: Generation,
+        tools: Sequence[OfferedTool],
+        logprobs: bool,
+        streamed: bool,
+    ) -> None:
         self.response = response
         self._generation, self._logprobs, self._streamed = generation, logprobs, streamed
-        self._items = response["output"]
+        self._items, self._tools = response["output"], {tool.function.name: tool for tool in tools}
+        self._arguments = ""  # of an open call that is not a function's, as JSON
         self._pieces: list[str] = []  # of the open item
         self._place: dict[str, Any] = {}  # how events name it
         self._unsent: list[TokenLogprob] = []  # of tokens whose text is held back
@@ -171,7 +43,17 @@ class ResponseBuilder:
         events, self._events = self._events, []
         return b"".join(events)
 
-    def add(self, chunk: Chunk) -> None:
+    def add(self, chunks: Iterable[Chunk]) -> None:
+        for chunk in chunks:
+            self._add(chunk)
+
+    def fail(self, error: RequestError) -> None:
+        """Codex reads a failure only from this event."""
+        self.response["status"] = "failed"
+        self.response["error"] = {"code": "server_error", "message": str(error)}
+        self._emit("failed", response=self.response)
+
+    def _add(self, chunk: Chunk) -> None:
         if self._logprobs and chunk.token is not None:
             self._unsent.append(token_logprob(chunk.token))
         if chunk.reasoning:
@@ -183,9 +65,9 @@ class ResponseBuilder:
             self._unsent = []
         for delta in chunk.tool_deltas:
             if delta.id is not None and delta.name is not None:
-                self._open("function_call", "fc_", call_id=delta.id, name=delta.name, arguments="")
+                self._open_call(delta.id, delta.name)
             if delta.arguments:
-                self._delta("function_call_arguments", delta.arguments)
+                self._add_arguments(delta.arguments)
         if chunk.finish is not None:
             self._finish("incomplete" if chunk.finish is FinishReason.LENGTH else "completed")
 
@@ -201,6 +83,33 @@ class ResponseBuilder:
         self._items[-1]["content"][0]["logprobs"] += self._unsent
         self._delta("output_text", text, logprobs=self._unsent)
         self._unsent = []
+
+    def _open_call(self, call_id: str, name: str) -> None:
+        tool = self._tools.get(name)  # where calls are not enforced, the model may make a name up
+        fields = {"call_id": call_id, "name": tool.name if tool else name}
+        if tool and tool.namespace:
+            fields["namespace"] = tool.namespace
+        if tool is None or tool.call_type == "function_call":
+            self._open("function_call", "fc_", None, **fields, arguments="")
+        elif tool.call_type == "custom_tool_call":
+            self._open(tool.call_type, "ctc_", None, **fields, input="")
+        else:
+            self._open(tool.call_type, "tsc_", call_id=call_id, execution="client", arguments={})
+        self._arguments = ""
+
+    def _add_arguments(self, text: str) -> None:
+        if self._items[-1]["type"] == "function_call":
+            return self._delta("function_call_arguments", text)
+        self._arguments += text
+        if self._streamed and self._items[-1]["type"] == "custom_tool_call":
+            self._add_input()
+
+    def _add_input(self) -> None:
+        """A custom tool's input is the text inside the one argument of the function that stands for it."""
+        item, text = self._items[-1], str(_object_so_far(self._arguments).get("input", ""))
+        if new := text[len(item["input"]) :]:
+            item["input"] = text
+            self._delta("custom_tool_call_input", new)
 
     def _finish(self, status: Status) -> None:
         if not self._items or (self._unsent and self._items[-1]["type"] == "message"):
@@ -240,6 +149,11 @@ class ResponseBuilder:
         if item["type"] == "function_call":
             item["arguments"] = text
             self._emit("function_call_arguments.done", **self._place, name=item["name"], arguments=text)
+        elif item["type"] == "custom_tool_call":
+            self._add_input()
+            self._emit("custom_tool_call_input.done", **self._place, input=item["input"])
+        elif item["type"] == "tool_search_call":
+            item["arguments"] = _object_so_far(self._arguments)
         else:
             part = item["content"][0]
             part["text"] = text
@@ -253,3 +167,12 @@ class ResponseBuilder:
             name = f"response.{kind}"
             self._events.append(event({"type": name, "sequence_number": self._sequence_number, **fields}, name))
             self._sequence_number += 1
+
+
+def _object_so_far(arguments: str) -> dict[str, Any]:
+    """A call's arguments, which may be cut off anywhere."""
+    try:
+        value = pydantic_core.from_json(arguments, allow_partial="trailing-strings", allow_inf_nan=False)
+    except ValueError:
+        return {}
+    return value if isinstance(value, dict) else {}

@@ -1,0 +1,1 @@
+"""/v1/responses: conversations as lists of items, which the server may keep."""
