@@ -22,8 +22,6 @@ from kserve_llm.errors import InvalidRequest
 from kserve_llm.sampling.grammar import Grammars
 from kserve_llm.service.constraints.compiler import Compiler
 from kserve_llm.service.request import Constraint
-from kserve_llm.service.text.reply import Reasoning
-from kserve_llm.types import GrammarSpec
 
 
 def accepts(guide, tokens, eos):
@@ -44,7 +42,7 @@ def check_masks(cases, model):
     counts, notes, served = Counter(schemas=len(cases)), [], []
     for case in cases:
         try:
-            spec = GrammarSpec(compiler.compile(Constraint("json", case["schema"], "schema"), None, Reasoning.NONE))
+            spec = compiler.compile(Constraint("json", case["schema"], "schema"), None).grammar
         except InvalidRequest as error:
             notes.append(f"refused {case['name']}: {error}")
             continue

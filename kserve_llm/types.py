@@ -20,10 +20,22 @@ class FinishReason(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class ThinkingBudget:
+    """The most tokens that a reply may think for, and the tokens of the markers that open and close a thought."""
+
+    tokens: int
+    opener: tuple[int, ...]
+    closer: tuple[int, ...]
+    open: bool  # the prompt ends inside a thought
+    repeats: bool  # a reply may hold several thoughts, and not only one at its start
+
+
+@dataclass(frozen=True, slots=True)
 class GrammarSpec:
     """A grammar in llguidance's form, known to compile."""
 
     source: str
+    budget: ThinkingBudget | None = None
 
 
 @dataclass(frozen=True, slots=True)

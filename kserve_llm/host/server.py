@@ -205,6 +205,7 @@ def _summary(service: Service, url: str, needs_key: bool) -> str:
         f"  model    {info.architecture}, {info.dtype}, {format_size(info.weight_bytes)} of weights\n"
         f"  device   {info.device}{threads}, {info.kernels} kernels, {info.path} path\n"
         f"  replies  {promise}\n"
+        f"  format   {service.prompts.format.summary}\n"
         f"  cache    {info.num_blocks * BLOCK_SIZE:,} tokens in {format_size(info.cache_bytes)}; "
         f"{info.max_num_seqs} sequences at once, of up to {info.max_model_len:,} tokens\n"
         f"  try      curl {url}/v2/models/{service.name}/generate{key} -d '{body}'"

@@ -15,7 +15,9 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from kserve_llm.errors import GenerationFailed
-from kserve_llm.types import GrammarSpec
+from kserve_llm.sampling.budget import ThoughtCounter
+from kserve_llm.storage.tokenizer import read_tokenizer
+from kserve_llm.types import GrammarSpec, ThinkingBudget
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -43,10 +45,11 @@ class _CompiledGrammar:
 class GrammarMatcher:
     """One sequence's place in its grammar."""
 
-    def __init__(self, compiled: _CompiledGrammar, vocab_size: int) -> None:
+    def __init__(self, compiled: _CompiledGrammar, vocab_size: int, budget: ThinkingBudget | None) -> None:
         self._shared: _CompiledGrammar | None = compiled
         self._matcher = compiled.matcher.deep_copy()
         self._tokens: list[int] = []
+        self._thoughts = budget and ThoughtCounter(budget, compiled.vocabulary.decode_bytes)
         self._eos = compiled.vocabulary.eos_tokens
         self._words = -(-compiled.vocabulary.vocab_size // 32)  # a tokenizer may have more ids than its model
         self._vocab_size, self._model_words = vocab_size, -(-vocab_size // 32)
@@ -54,6 +57,8 @@ class GrammarMatcher:
     def accept(self, token: int) -> None:
         self._checked(lambda: self._matcher.consume_token(token))
         self._tokens.append(token)
+        if self._thoughts:
+            self._thoughts.accept(token)
 
     def masks(self, draft: list[int]) -> NDArray[np.int32]:
         """Bitmasks for the next token, then for the one after each leading draft token that the grammar allows."""
@@ -70,8 +75,13 @@ class GrammarMatcher:
             raise GenerationFailed(f"the constraint failed: it forces more than {MAX_FORCED_BYTES} bytes in a row")
 
     def _masks(self, draft: list[int]) -> NDArray[np.int32]:
+        draft = self._thoughts.allowed_draft(draft) if self._thoughts else draft
         masks = np.empty((len(draft) + 1, self._words), np.uint32)
         self._fill(masks[0])
+        # A thought cannot close in the middle of a character or of a call, so there the budget waits.
+        if self._thoughts and (due := self._thoughts.due()) and _allows(masks[0], due[0]):
+            masks[0] = 0
+            masks[0, due[0] // 32] = 1 << due[0] % 32
         taken = 0
         for token in draft:
             if token in self._eos or not _allows(masks[taken], token):
@@ -128,24 +138,24 @@ class Grammars:
         while sum(map(len, self._cache)) > _CACHED_CHARACTERS:
             self._cache.popitem()
         matcher: Future[GrammarMatcher] = Future()
-        compiled.add_done_callback(lambda done: self._deliver(done, matcher))
+        compiled.add_done_callback(lambda done: self._deliver(done, matcher, spec.budget))
         return matcher
 
     def vocabulary(self) -> LLTokenizer:
         """Loading holds the GIL, for a time in proportion to the vocabulary's size, so a server asks at start-up."""
         with self._loading:
             if self._vocabulary is None:
-                from transformers import AutoTokenizer
-
-                tokenizer = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=self._trust_remote_code)
+                tokenizer = read_tokenizer(self._folder, self._trust_remote_code)
                 self._vocabulary = load_vocabulary(tokenizer.backend_tokenizer.to_str(), self._vocab_size, self._eos)
             return self._vocabulary
 
-    def _deliver(self, compiled: Future[_CompiledGrammar], matcher: Future[GrammarMatcher]) -> None:
+    def _deliver(
+        self, compiled: Future[_CompiledGrammar], matcher: Future[GrammarMatcher], budget: ThinkingBudget | None
+    ) -> None:
         if error := compiled.exception():
             matcher.set_exception(GenerationFailed(f"the constraint did not compile: {type(error).__name__}"))
         else:
-            matcher.set_result(GrammarMatcher(compiled.result(), self._vocab_size))
+            matcher.set_result(GrammarMatcher(compiled.result(), self._vocab_size, budget))
 
 
 def load_vocabulary(tokenizer_json: str, vocab_size: int, eos_token_ids: Collection[int]) -> LLTokenizer:

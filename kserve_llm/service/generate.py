@@ -22,10 +22,11 @@ from kserve_llm.service.constraints.cache import Constraints
 from kserve_llm.service.generation import Generation
 from kserve_llm.service.metrics import Metrics
 from kserve_llm.service.request import Chat, Prompt, Request
+from kserve_llm.service.text.formats.plan import Enforcement
 from kserve_llm.service.text.prompt import Encoded, Prompts, load_tokenizer
 from kserve_llm.storage.model import fetch_model
 from kserve_llm.system.threads import SHARED, Pool
-from kserve_llm.types import AdapterLoaded, Cancel, Event, GrammarSpec, Job, ModelInfo, Submit
+from kserve_llm.types import AdapterLoaded, Cancel, Event, Job, ModelInfo, Submit
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -165,29 +166,39 @@ class Service:
         prompts = await self._off_loop(request.prompts, lambda: self._encode(request, parameters))
         samplings = [validate.sampling_for(parameters, request.parameters, len(p.ids), self.info) for p in prompts]
         validate.check_scoring(parameters, sum(len(prompt.ids) for prompt in prompts), config)
-        grammars: list[GrammarSpec | None] = []
+        enforcements: list[Enforcement] = []
         for index, prompt in enumerate(prompts):
             # Even finding a cached grammar reads its whole schema, so a batch of texts asks once.
             if index and prompt.chat is prompts[index - 1].chat:
-                grammars.append(grammars[-1])
+                enforcements.append(enforcements[-1])
             else:
-                grammars.append(await self._constraints.grammar(request.constraint, prompt.plan, prompt.reasoning))
+                enforcements.append(await self._constraints.enforcement(request.constraint, prompt.plan))
         lease = await self.adapters.acquire(request.adapters) if request.adapters else None
         choices: list[Choice] = []
-        for prompt, sampling, grammar in zip(prompts, samplings, grammars, strict=True):
+        for prompt, sampling, enforcement in zip(prompts, samplings, enforcements, strict=True):
             for choice in range(request.n):
                 job = Job(
                     next(self._job_ids),
                     prompt.ids,
                     replace(sampling, prompt_logprobs=None) if choice else sampling,
                     choice,
-                    grammar,
+                    enforcement.grammar,
                     tuple(request.processors),
                     lease.key if lease else None,
                     request.cache_salt or "",
                 )
-                choices.append(Choice(len(choices), job, prompt, request, parameters, vocabulary))
-        generation = Generation(request, parameters, choices, vocabulary, config, self.metrics, arrived, self._release)
+                choices.append(Choice(len(choices), job, prompt, enforcement, request, parameters, vocabulary))
+        generation = Generation(
+            request,
+            parameters,
+            choices,
+            vocabulary,
+            config,
+            self.metrics,
+            arrived,
+            self._release,
+            self._constraints.check_call,
+        )
         left = arrived + config.request_timeout - time.monotonic()
         deadline = asyncio.get_running_loop().call_later(left, lambda: generation.close(self._too_late()))
         generation.ended.add_done_callback(lambda _: deadline.cancel())

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from kserve_llm.config import Config
@@ -11,7 +11,7 @@ from kserve_llm.errors import GenerationFailed, RequestError
 from kserve_llm.parameters import Parameters
 from kserve_llm.service.choice import Choice
 from kserve_llm.service.metrics import Metrics
-from kserve_llm.service.request import Chunk, PromptDetails, Reply, Request, ToolCall
+from kserve_llm.service.request import Chunk, PromptDetails, Reply, Request, Tool, ToolCall
 from kserve_llm.service.text.detokenize import describe
 from kserve_llm.service.text.vocabulary import Vocabulary
 from kserve_llm.system.threads import SHARED
@@ -44,6 +44,7 @@ class Generation:
         metrics: Metrics,
         arrived: float,
         release: Callable[[list[int]], None],
+        check_call: Callable[[Tool, str], Awaitable[None]],
     ) -> None:
         self.model, self.request, self.choices = metrics.model, request, choices
         self.parameters = parameters  # with the defaults and the seed filled in
@@ -53,6 +54,7 @@ class Generation:
         self.outputs = [""] * len(choices) if config.log_text else None  # each choice's text, for the log
         self.ended = asyncio.get_running_loop().create_future()  # the engine has nothing more to do for it
         self._vocabulary, self._metrics, self._release = vocabulary, metrics, release
+        self._check_call = check_call
         self._live = {choice.job.id: choice for choice in choices}
         self._chunks: list[Chunk] = []
         self._max_unread = config.max_unread_tokens * len(choices)
@@ -71,6 +73,16 @@ class Generation:
     @property
     def completion_tokens(self) -> int:
         return sum(choice.tokens for choice in self.choices)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(choice.reasoning_tokens for choice in self.choices)
+
+    @property
+    def unenforced(self) -> list[str]:
+        """The keywords of tools' schemas that are not enforced, each as "tool:keyword"."""
+        tools = self.choices[0].enforcement.unenforced
+        return [f"{name}:{keyword}" for name, keywords in tools.items() for keyword in keywords]
 
     def timings(self) -> Timings:
         end = self._ended_at or time.monotonic()
@@ -135,12 +147,26 @@ class Generation:
                 raise self.error or StopAsyncIteration
             self._news.clear()
             await self._news.wait()
+        for chunk in chunks:
+            for call in chunk.finished_calls:
+                await self._check(self.choices[chunk.index], call)
         if self._describes:
             for chunk in chunks:
                 if chunk.index not in self._opened:
                     self._opened.add(chunk.index)
                     chunk.prompt = await SHARED.run(self._prompt_details, chunk.index // self.request.n)
         return chunks
+
+    async def _check(self, choice: Choice, call: ToolCall) -> None:
+        """A strict tool's call must fit even what its grammar left out, before the client gets the end of it."""
+        if not (tool := choice.strict_tools.get(call.name)):
+            return
+        try:
+            await self._check_call(tool, call.arguments)
+        except RequestError as error:
+            self.close(error)
+            self.error, self._chunks = error, []
+            raise
 
     def _take(self) -> list[Chunk]:
         ready, held = self._chunks, []
@@ -175,4 +201,6 @@ def reply_of(chunks: list[Chunk]) -> Reply:
     ]
     text, reasoning = "".join(chunk.text for chunk in chunks), "".join(chunk.reasoning for chunk in chunks)
     tokens = [chunk.token for chunk in chunks if chunk.token is not None]
-    return Reply(last.index, text, reasoning, calls, tokens, last.finish, last.called_tools, chunks[0].prompt)
+    return Reply(
+        last.index, text, reasoning, calls, tokens, last.finish, last.called_tools, chunks[0].prompt, last.stop
+    )

@@ -138,6 +138,7 @@ class Chunk:
     called_tools: bool = False  # with `finish`: the reply ended on whole tool calls
     prompt: PromptDetails | None = None  # on a choice's first chunk, where asked for
     stop: str | None = None  # with `finish`: the stop string that ended the reply
+    finished_calls: Sequence[ToolCall] = ()  # those that this token completes
 
 
 @dataclass(frozen=True, slots=True)

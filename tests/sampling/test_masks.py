@@ -8,9 +8,8 @@ import pytest
 
 from kserve_llm.errors import GenerationFailed, InvalidRequest
 from kserve_llm.sampling import grammar
-from kserve_llm.service.request import Chat, Tool
-from kserve_llm.service.text.reply import Reasoning
-from kserve_llm.service.text.tools import plan_tools
+from kserve_llm.service.request import Tool
+from kserve_llm.service.text.formats.plan import Stage
 from kserve_llm.types import GrammarSpec
 from tests.support.grammars import ENDS, MARKERS, Kit, allowed
 from tests.support.tiny import EOS
@@ -56,9 +55,9 @@ def test_outlines_arithmetic_grammar_ends_on_an_expression(kit):
     ],
 )
 def test_refusals(kit, kind, value, reason):
-    for reasoning in (Reasoning.NONE, Reasoning.OPEN):
+    for plan in (None, kit.plan(stage=Stage.THOUGHT)):
         with pytest.raises(InvalidRequest, match="`grammar`") as caught:
-            kit.spec(kind, value, reasoning=reasoning)
+            kit.spec(kind, value, plan)
         assert reason in caught.value.message
 
 
@@ -125,8 +124,8 @@ def test_forced_tokens(kit):
 @pytest.mark.parametrize("markers", ["text", "special"])
 def test_drafts_give_the_masks_of_single_steps_and_change_nothing(kits, markers):
     kit, rng = kits[markers], random.Random(0)
-    plan = plan_tools(Chat(messages=[], tools=[Tool("f", parameters={"type": "object"})]), "")
-    for spec in (kit.spec("json", {}), kit.spec(plan=plan, reasoning=Reasoning.POSSIBLE)):
+    plan = kit.plan(tools=[Tool("f", parameters={"type": "object"})])
+    for spec in (kit.spec("json", {}), kit.spec(plan=plan)):
         replies = list(filter(None, [kit.wander(spec, rng, MARKERS, limit=120) for _ in range(25)]))
         assert len(replies) >= 5
         for tokens in replies:

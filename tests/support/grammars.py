@@ -4,13 +4,17 @@ import numpy as np
 
 from kserve_llm.sampling.grammar import Grammars
 from kserve_llm.service.constraints.compiler import Compiler
-from kserve_llm.service.request import Constraint
-from kserve_llm.service.text.reply import Reasoning
-from kserve_llm.types import GrammarSpec
+from kserve_llm.service.request import Chat, Constraint
+from kserve_llm.service.text.formats.base import MARKER
+from kserve_llm.service.text.formats.choose import choose_format
+from kserve_llm.service.text.formats.families import FORMATS, MISTRAL_THINK, THINK
+from kserve_llm.service.text.formats.plan import ReplyPlan, Stage, plan_tools
 from tests.support.tiny import EOS, SECOND_EOS, tiny_tokenizer
 
 ENDS = frozenset([EOS, SECOND_EOS])
-MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"]
+_PATTERNS = repr([THINK, MISTRAL_THINK, *((row.calls, row.thinking, row.answer) for row in FORMATS.values())])
+# The markers that are tokens in their families' tokenizers.
+MARKERS = sorted(set(MARKER.findall(_PATTERNS)) - {"</parameter>", "</function>"})
 
 
 def allowed(mask):
@@ -30,8 +34,16 @@ class Kit:
         self.grammars = Grammars(str(folder), size, eos, False)
         self.vocabulary = self.compiler.vocabulary
 
-    def spec(self, kind=None, value=None, plan=None, reasoning=Reasoning.NONE):
-        return GrammarSpec(self.compiler.compile(Constraint(kind, value) if kind else None, plan, reasoning))
+    def plan(self, name="hermes", stage=Stage.START, budget=None, **chat):
+        """The plan of a chat with these fields, under a format that can think."""
+        reply_format = choose_format("[THINK]" if "mistral" in name else "<think>", self.tokenizer, name)
+        return ReplyPlan(reply_format, stage, plan_tools(Chat(messages=[], **chat), reply_format), budget)
+
+    def enforcement(self, kind=None, value=None, plan=None):
+        return self.compiler.compile(Constraint(kind, value) if kind else None, plan)
+
+    def spec(self, kind=None, value=None, plan=None):
+        return self.enforcement(kind, value, plan).grammar
 
     def guide(self, *args, **options):
         return self.grammars.compile(self.spec(*args, **options)).result()
@@ -73,7 +85,7 @@ class Kit:
             else:
                 script, near = [], [token for token in closers if token in options]
                 token = random.choice(near if near and random.random() < 0.25 else options)
-            if token in ENDS:
+            if token in self.vocabulary.eos_tokens:
                 return tokens
             guide.accept(token)
             tokens.append(token)

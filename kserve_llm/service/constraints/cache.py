@@ -1,22 +1,23 @@
 """Gives a request's grammar, or refuses it, without compiling anything in the server's own process."""
 
 import asyncio
+import contextlib
 import hashlib
 import json
 import socket
 import time
+from collections.abc import Callable
 from typing import Any
 
 from cachetools import LRUCache
 
 from kserve_llm.config import Config
-from kserve_llm.errors import InvalidRequest, Unavailable
-from kserve_llm.service.request import Constraint
-from kserve_llm.service.text.reply import Reasoning
-from kserve_llm.service.text.tools import ToolPlan
+from kserve_llm.errors import GenerationFailed, InvalidRequest, Unavailable
+from kserve_llm.service.request import Constraint, Tool
+from kserve_llm.service.text.formats.plan import Enforcement, ReplyPlan
 from kserve_llm.system.process import Child, frame, receive
 from kserve_llm.system.threads import SHARED, SingleFlight
-from kserve_llm.types import GrammarSpec, ModelInfo
+from kserve_llm.types import ModelInfo
 
 _CACHED_CHARACTERS = 32 * 2**20
 _SMALLEST_ENTRY = _CACHED_CHARACTERS // 1024  # which bounds the number of grammars too
@@ -32,33 +33,44 @@ class Constraints:
 
     def __init__(self, config: Config, info: ModelInfo, tokenizer: Any) -> None:
         self._config, self._info, self._tokenizer = config, info, tokenizer
-        self._cache = LRUCache[bytes, GrammarSpec](_CACHED_CHARACTERS, _size_in_cache)
-        self._pending = SingleFlight[GrammarSpec](_PENDING, "constraints may wait to compile")
+        self._cache = LRUCache[bytes, Enforcement](_CACHED_CHARACTERS, _size_in_cache)
+        self._pending = SingleFlight[Enforcement](_PENDING, "constraints may wait to compile")
         self._short_tries, self._long_tries = asyncio.Semaphore(_SHORT_TRIES), asyncio.Semaphore(_LONG_TRIES)
         self._starting = asyncio.Lock()
         self._process: Child | None = None
 
-    async def grammar(
-        self, constraint: Constraint | None, plan: ToolPlan | None, reasoning: Reasoning
-    ) -> GrammarSpec | None:
-        if constraint is None and plan is None:
-            return None
-        key = self._key(constraint, plan, reasoning)
-        field, arguments = constraint.field if constraint else "tools", (constraint, plan, reasoning)
+    async def enforcement(self, constraint: Constraint | None, plan: ReplyPlan | None) -> Enforcement:
+        if constraint is None and (plan is None or (plan.calls is None and plan.budget is None)):
+            return Enforcement.without_calls(None, plan)
+        key = self._key(constraint, plan)
+        field, arguments = constraint.field if constraint else "tools", ("compile", constraint, plan)
         return self._cache.get(key) or await self._pending.run(key, lambda: self._compile(key, arguments, field))
+
+    async def check_call(self, tool: Tool, arguments: str) -> None:
+        """Raise unless a finished call fits the whole of its tool's schema."""
+        try:
+            reason = await self._try(("check", tool, arguments), lambda: True)
+        except TimeoutError:
+            reason = f"checking it takes more than {self._config.constraint_timeout:g} s (--constraint_timeout)"
+        if reason != "":
+            reason = reason or "it could not be checked"
+            raise GenerationFailed(f"the model's call of the strict tool {tool.name} does not fit its schema: {reason}")
 
     def close(self) -> None:
         if self._process:
             self._process.kill()
             self._process.wait()
 
-    def _key(self, constraint: Constraint | None, plan: ToolPlan | None, reasoning: Reasoning) -> bytes:
-        parts = [reasoning.value]
+    def _key(self, constraint: Constraint | None, plan: ReplyPlan | None) -> bytes:
+        parts = [repr((plan.format, plan.stage, plan.budget))] if plan else []
         if constraint:
             parts += [constraint.kind, constraint.field, self._sized(constraint.value, constraint.field)]
-        if plan:
-            tools = [(index, tool.name, tool.parameters) for index, tool in plan.tools.items()]
-            parts += [repr((plan.format, plan.required, plan.parallel)), self._sized(tools, "tools")]
+        if plan and plan.tools:
+            tools = [
+                (index, tool.name, tool.parameters, tool.grammar and (tool.grammar.kind, tool.grammar.value))
+                for index, tool in plan.tools.tools.items()
+            ]
+            parts += [repr((plan.tools.required, plan.tools.parallel)), self._sized(tools, "tools")]
         return hashlib.sha256("\0".join(parts).encode(errors="surrogatepass")).digest()
 
     def _sized(self, value: Any, field: str) -> str:
@@ -68,21 +80,26 @@ class Constraints:
             raise InvalidRequest(f"must be at most {limit} bytes as JSON, got {size}", field=field)
         return text
 
-    async def _compile(self, key: bytes, arguments: object, field: str) -> GrammarSpec:
+    async def _compile(self, key: bytes, arguments: object, field: str) -> Enforcement:
+        try:
+            answer = await self._try(arguments, lambda: bool(self._pending.waiters[key]))
+        except TimeoutError:
+            message = f"takes more than {self._config.constraint_timeout:g} s to compile"
+            raise InvalidRequest(message, field=field) from None
+        if not isinstance(answer, Enforcement):
+            raise answer or InvalidRequest("is too large or too deeply nested to compile", field=field)
+        self._cache[key] = answer
+        return answer
+
+    async def _try(self, arguments: object, wanted: Callable[[], bool]) -> Any:
         longest = self._config.constraint_timeout
         for slots, seconds in ((self._short_tries, min(longest, _SHORT_TRY)), (self._long_tries, longest)):
             async with slots:
-                if not self._pending.waiters[key]:  # its clients have all left
+                if not wanted():  # its clients have all left
                     break
-                try:
-                    answer = await self._ask(arguments, seconds)
-                except TimeoutError:
-                    continue
-            if not isinstance(answer, str):
-                raise answer or InvalidRequest("is too large or too deeply nested to compile", field=field)
-            self._cache[key] = spec = GrammarSpec(answer)
-            return spec
-        raise InvalidRequest(f"takes more than {longest:g} s to compile", field=field)
+                with contextlib.suppress(TimeoutError):
+                    return await self._ask(arguments, seconds)
+        raise TimeoutError
 
     async def _ask(self, arguments: object, seconds: float) -> Any:
         """The answer of a fork, or None if it crashed. It ends itself after `seconds`."""
@@ -117,5 +134,5 @@ class Constraints:
         return process
 
 
-def _size_in_cache(spec: GrammarSpec) -> int:
-    return min(max(len(spec.source), _SMALLEST_ENTRY), _CACHED_CHARACTERS)
+def _size_in_cache(entry: Enforcement) -> int:
+    return min(max(len(entry.grammar.source) if entry.grammar else 0, _SMALLEST_ENTRY), _CACHED_CHARACTERS)

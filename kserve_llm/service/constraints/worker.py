@@ -1,4 +1,4 @@
-"""The process that compiles constraints.
+"""The process that compiles constraints, and checks the calls of strict tools.
 
 llguidance cannot be interrupted, and a long chain of references overflows its stack, which ends the process. So this
 module runs as a process that loads the vocabulary once, and forks for each socket that the server passes to it.
@@ -16,23 +16,26 @@ from concurrent.futures import ThreadPoolExecutor
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.sampling.grammar import STACK_BYTES
 from kserve_llm.service.constraints.compiler import Compiler
+from kserve_llm.service.constraints.tools.check import misfit
 from kserve_llm.system.process import Channel, attach
 
 _MEMORY_BYTES = 2 * 2**30
 
 
 def _answer(compiler: Compiler | None, channel: Channel) -> None:
-    """In the fork. It says that it has started, then sends the grammar or the error, or it dies."""
+    """In the fork. It says that it has started, then sends its result or an error, or it dies."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a crash's message may quote the request
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(ValueError):  # there is a lower limit already
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     channel.send(None)
-    seconds, arguments = channel.receive()
+    seconds, (task, *arguments) = channel.receive()
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_REAL, seconds)
     threading.stack_size(STACK_BYTES // 8)  # what passes here has room to spare in the engine
     try:
+        if task == "check":
+            return channel.send(misfit(*arguments))
         if compiler is None:
             raise InvalidRequest("constraints and tools need a byte-level or byte-fallback tokenizer, and an EOS token")
         channel.send(ThreadPoolExecutor(1).submit(compiler.compile, *arguments).result())

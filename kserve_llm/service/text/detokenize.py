@@ -46,16 +46,18 @@ class StopStrings:
         self._stops, self._keep = stops, keep
         self._initials = frozenset(stop[0] for stop in stops)
         self._held = ""
-        self.matched = False
+        self.matched: str | None = None
 
     def feed(self, text: str, armed: bool, last: bool) -> str:
         """The text that is now safe to send. While not `armed`, a stop string that completes is plain text."""
+        if not self._stops:
+            return text
         seen, text = len(self._held), self._held + text
         if armed:
             hits = [(text.find(stop, max(0, seen - len(stop) + 1)), len(stop)) for stop in self._stops]
             if ends := [(start + size, start) for start, size in hits if start >= 0]:
                 end, start = min(ends)
-                self.matched = True
+                self.matched = text[start:end]
                 return text[: end if self._keep else start]
         cut = len(text) if last else self._first_doubt(text)
         self._held = text[cut:]

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from kserve_llm.service.request import Chat, Message, Tool, ToolCall
-from kserve_llm.service.text.tools import LLAMA, ToolPlan, own_format
+from kserve_llm.service.text.formats.base import ReplyFormat
+from kserve_llm.service.text.formats.plan import ToolPlan
 
 _TOOL_PROMPT = """\
 You can call these functions:
@@ -22,14 +23,14 @@ To call one, write:
 
 
 def template_inputs(
-    chat: Chat, template: str, plan: ToolPlan | None
+    chat: Chat, template: str, reply_format: ReplyFormat, plan: ToolPlan | None
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]] | None]:
     """The `messages` and `tools` of `apply_chat_template`."""
-    own = own_format(template)
+    own = reply_format.name != "prompted" and not (plan and plan.prompted)
     history = chat.messages
     if not (own and "tool_calls" in template):
         history = _as_text(history, keep_results=bool(own), tagged=bool(own or plan))
-    if own is LLAMA:  # its template takes one call a message
+    if reply_format.name == "llama3":  # its template takes one call a message
         history = [one for message in history for one in _one_call_each(message)]
     # Mistral's templates take only ids of nine characters.
     messages = [_message(message, short_ids="[TOOL_CALLS]" in template) for message in history]

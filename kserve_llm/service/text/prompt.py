@@ -12,9 +12,9 @@ from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest, StartupError, excerpt
 from kserve_llm.service.request import Chat, Prompt
 from kserve_llm.service.text.detokenize import describe
+from kserve_llm.service.text.formats.choose import choose_format
+from kserve_llm.service.text.formats.plan import ReplyPlan, ToolPlan, plan_reply, plan_tools
 from kserve_llm.service.text.messages import template_inputs
-from kserve_llm.service.text.reply import Reasoning, reasoning_of
-from kserve_llm.service.text.tools import ToolPlan, plan_tools
 from kserve_llm.service.text.vocabulary import Vocabulary
 from kserve_llm.storage.text import text_or_file
 from kserve_llm.storage.tokenizer import read_tokenizer
@@ -35,8 +35,7 @@ class Encoded:
     ids: list[int]
     text: str | None  # None where the prompt came as ids, or was truncated
     chat: Chat | None = None
-    plan: ToolPlan | None = None
-    reasoning: Reasoning = Reasoning.NONE
+    plan: ReplyPlan | None = None
 
 
 def load_tokenizer(folder: str, config: Config) -> Any:
@@ -68,6 +67,7 @@ class Prompts:
                 raise StartupError(f"--chat_template is not valid Jinja: line {error.lineno}: {error}") from None
             except Exception:  # a template may well refuse this conversation
                 pass
+        self.format = choose_format(self.template(with_tools=True), tokenizer, config.reply_format)
 
     def template(self, with_tools: bool = False) -> str | None:
         templates = self._templates
@@ -79,10 +79,10 @@ class Prompts:
         """With `keep`, only that many of the last tokens, a BOS counted among them."""
         if isinstance(prompt, Chat):
             template = self._template_for(prompt)
-            plan = plan_tools(prompt, template)
+            plan = plan_tools(prompt, self.format)
             text = self._render(prompt, template, plan)
             plain = self.encode(text, bool(add_special_tokens), keep)
-            return Encoded(plain.ids, plain.text, prompt, plan, reasoning_of(template, text))
+            return Encoded(plain.ids, plain.text, prompt, plan_reply(prompt, self.format, plan, text))
         ids = self._tokenize(prompt, add_special_tokens, keep) if isinstance(prompt, str) else self.checked(prompt)
         if keep is not None and len(ids) > keep:
             bos = ids[:1] if ids[0] == self.tokenizer.bos_token_id and keep > 1 else []
@@ -148,7 +148,7 @@ class Prompts:
         return template
 
     def _render(self, chat: Chat, template: str, plan: ToolPlan | None) -> str:
-        messages, tools = template_inputs(chat, template, plan)
+        messages, tools = template_inputs(chat, template, self.format, plan)
         options = {
             "add_generation_prompt": chat.add_generation_prompt,
             "continue_final_message": chat.continue_final_message,

@@ -13,8 +13,8 @@ from kserve_llm.errors import InvalidRequest, Overloaded
 from kserve_llm.service.constraints import cache as module
 from kserve_llm.service.constraints.cache import Constraints
 from kserve_llm.service.request import Chat, Constraint, Tool
-from kserve_llm.service.text.reply import Reasoning
-from kserve_llm.service.text.tools import plan_tools
+from kserve_llm.service.text.formats.families import FORMATS
+from kserve_llm.service.text.formats.plan import ReplyPlan, plan_tools
 from tests.support.grammars import ENDS
 from tests.support.server import wait_for
 
@@ -36,8 +36,9 @@ def constraints(kit):
     started.close()
 
 
-def ask(constraints, constraint, plan=None):
-    return constraints.grammar(constraint, plan, Reasoning.NONE)
+async def ask(constraints, constraint, tools=()):
+    plan = ReplyPlan(FORMATS["hermes"], tools=plan_tools(Chat(messages=[], tools=tools), FORMATS["hermes"]))
+    return (await constraints.enforcement(constraint, plan)).grammar
 
 
 async def test_a_grammar_is_compiled_once(constraints, kit):
@@ -80,7 +81,7 @@ async def test_size_limits(constraints):
         await ask(constraints, Constraint("regex", "é" * 2**19, "guided_regex"))
     tools = [Tool(name, parameters={"title": "a" * 2**19}) for name in "ab"]
     with pytest.raises(InvalidRequest, match="`tools` must be at most 1048576 bytes"):
-        await ask(constraints, None, plan_tools(Chat(messages=[], tools=tools), ""))
+        await ask(constraints, None, tools)
 
 
 async def test_nothing_is_fetched(constraints, tmp_path):
@@ -104,7 +105,7 @@ async def test_slow_compiles_hold_up_no_other_and_are_dropped_when_their_clients
     tries, release, real = [], asyncio.Event(), constraints._ask
 
     async def stalling(arguments, seconds):
-        if not arguments[0].value.startswith("slow"):
+        if not arguments[1].value.startswith("slow"):
             return await real(arguments, 100)
         tries.append(seconds)
         if seconds > module._SHORT_TRY:

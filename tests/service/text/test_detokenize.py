@@ -68,10 +68,10 @@ def test_text_is_cut_at_the_first_stop_string_however_it_is_split(pieces, stops,
     for count, piece in enumerate(pieces, 1):
         if not matcher.matched:
             sent += matcher.feed(piece, True, count == len(pieces))
-    assert (sent, matcher.matched) == (expected, any(stop in whole for stop in stops))
+    assert (sent, matcher.matched in stops) == (expected, any(stop in whole for stop in stops))
 
 
 def test_text_is_held_only_while_in_doubt_and_an_early_stop_is_plain_text():
     matcher = StopStrings(["END"], keep=False)
     assert [matcher.feed(piece, False, False) for piece in ("a E", "Nd", " END", " E")] == ["a ", "ENd", " END", " "]
-    assert (matcher.feed("ND!", True, False), matcher.matched) == ("", True)
+    assert (matcher.feed("ND!", True, False), matcher.matched) == ("", "END")

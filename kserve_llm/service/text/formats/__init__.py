@@ -1,0 +1,1 @@
+"""Reply formats: how each family of models writes thinking and tool calls, and the parser that reads them."""
