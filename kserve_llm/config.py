@@ -35,7 +35,7 @@ class EngineConfig:
     model_id: str | None = _setting(None, "Hub name or folder of the model. Without it, --model_dir is served.")
     model_dir: str = _setting("/mnt/models", "Folder where KServe puts the model.")
     model_revision: str | None = _setting(None, "Hub branch, tag or commit.")
-    trust_remote_code: bool = _setting(False, "Run Python code that comes with the model.")
+    trust_remote_code: bool = _setting(False, "Run the model's own Python code, and kernels from the hub.")
     allow_pickle: bool = _setting(False, "Load pickled weights (.bin), which can run code.")
     random_weights: bool = _setting(False, "Make up the weights from config.json alone, for benchmarks.")
     device: str = _setting("auto", "cpu, cuda or cuda:N. auto takes CUDA where there is one.")
@@ -55,6 +55,9 @@ class EngineConfig:
     max_num_seqs: int | None = _setting(None, "Most sequences that run at once.", minimum=1)
     max_num_batched_tokens: int | None = _setting(None, "Most tokens in one step.", minimum=1)
     kv_cache_size: int | None = _setting(None, "Memory for the KV cache, such as 4Gi.", size=True, minimum=1)
+    kv_cache_dtype: str = _setting(
+        "auto", "fp8 halves the KV cache's bytes, on GPUs that have the type.", choices=("auto", "fp8")
+    )
     gpu_memory_utilization: float = _setting(0.9, "Share of the GPU's memory to use.", minimum=0.01, maximum=1)
     adapter_memory: int | None = _setting(None, "Memory for resident adapters, such as 1Gi.", size=True, minimum=1)
     max_adapters: int = _limit(128, "Most adapters that are resident at once.")

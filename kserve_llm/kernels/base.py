@@ -7,9 +7,11 @@ may be strided, as the slices of a joined projection are. Operations write into 
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 Activation = Literal["silu", "gelu_tanh"]
+FP8, FP8_MAX = torch.float8_e4m3fn, 448.0  # of the cache. Values are stored unscaled, and larger ones are clamped
 
 
 @dataclass(frozen=True, slots=True)

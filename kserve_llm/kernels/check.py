@@ -25,6 +25,7 @@ _PADDING = 2  # rows, and sequences
 def compare(trial: Trial, kernels: Kernels, tolerance: float | None = None) -> None:
     """Raise `AssertionError` unless the kernels give what the reference does."""
     reference = Kernels(kernels.device, kernels.activation_dtype)
+    reference.cache_dtype = kernels.cache_dtype
     for found, wanted in zip(trial(kernels), trial(reference), strict=True):
         limit = (tolerance or _TOLERANCES[kernels.dtype]) * float(wanted.nan_to_num().abs().max())
         torch.testing.assert_close(found, wanted, rtol=0, atol=limit, equal_nan=True)
@@ -105,7 +106,7 @@ def write_cache(kernels: Kernels, kv_heads: int = 2, key_dim: int = 48, value_di
     keys, values = (data.strided(len(layout.cache_slots), kv_heads, width)[1] for width in (key_dim, value_dim))
     pages = [cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)]
     kernels.write_cache(keys, values, cache, layout)
-    return pages
+    return [each.float() for each in pages]
 
 
 def attention(
@@ -115,7 +116,7 @@ def attention(
     group: int = 4,
     key_dim: int = 64,
     value_dim: int = 64,
-    steps: Sequence[Sequence[tuple[int, int]]] = (((1, 270), (2, 2), (35, 70)), ((1, 21),)),
+    steps: Sequence[Sequence[tuple[int, int]]] = (((1, 270), (2, 2), (5, 140), (35, 70)), ((1, 21),)),
 ) -> list[Tensor]:
     """A step is each sequence's new tokens and context length. The default ones reach every kind of tile."""
     data, buffers = _Data(kernels), []
@@ -138,7 +139,7 @@ def attention(
 def linear(kernels: Kernels, rows: Sequence[int] = (3, 20, 130), depth: int = 272, columns: int = 48) -> list[Tensor]:
     data, buffers = _Data(kernels), []
     weight, bias = data.normal(columns, depth) / depth**0.5, data.normal(columns)
-    biased = cycle((False, True, True, False))
+    biased = cycle((True, False, False, True))
     for format, dtype in product(FORMATS.values(), (data.dtype, torch.float32)):
         layer = kernels.linear(Weight(weight, format), bias if next(biased) else None)
         for count in rows:

@@ -10,7 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kserve_llm.kernels.base import Activation, AttentionSpec, LayerCache, Layout, LowRankWeights, Segments
+from kserve_llm.kernels.base import (
+    FP8,
+    FP8_MAX,
+    Activation,
+    AttentionSpec,
+    LayerCache,
+    Layout,
+    LowRankWeights,
+    Segments,
+)
 from kserve_llm.kernels.weight import Weight
 from kserve_llm.types import BLOCK_SIZE
 
@@ -87,8 +96,10 @@ class Kernels:
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
-        self.dtype = dtype  # of weights and the cache
+        self.dtype = dtype  # of the weights
+        self.cache_dtype = dtype  # or FP8
         self.activation_dtype = dtype  # of the fused decoder's buffers
+        self.fast_paths: set[str] = set()  # those in use, of the ones that a backend can do without
 
     def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         """The weight may be of any float type, on any device."""
@@ -100,10 +111,14 @@ class Kernels:
     def new_cache(self, blocks: int, kv_heads: int, key_dim: int, value_dim: int) -> LayerCache:
         """Never filled, so that on a CPU a page costs no memory until it is written."""
         keys, values = (
-            torch.empty(blocks, BLOCK_SIZE, kv_heads, width, dtype=self.dtype, device=self.device)
+            torch.empty(blocks, BLOCK_SIZE, kv_heads, width, dtype=self.cache_dtype, device=self.device)
             for width in (key_dim, value_dim)
         )
         return LayerCache(keys, values, kv_heads, key_dim, value_dim)
+
+    def use_fp8_cache(self) -> None:
+        """Hold the caches that are made from now on in FP8, if the backend's kernels for it work."""
+        self.cache_dtype = FP8
 
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
         """Return a quicker way to `run`, which may call only these kernels, on buffers that stay where they are.
@@ -143,7 +158,8 @@ class Kernels:
         """Store `[tokens, kv_heads, width]`, which are float32 or of the model's dtype."""
         real = layout.cache_slots >= 0
         for pages, new in ((cache.keys, keys), (cache.values, values)):
-            pages.flatten(0, 1)[layout.cache_slots[real]] = new[real].to(pages.dtype)
+            stored = new[real].clamp(-FP8_MAX, FP8_MAX) if pages.dtype == FP8 else new[real]
+            pages.flatten(0, 1)[layout.cache_slots[real]] = stored.to(pages.dtype)
 
     def attention(self, queries: Tensor, cache: LayerCache, layout: Layout, spec: AttentionSpec, out: Tensor) -> None:
         """Causal attention over the cache, which already holds this step's keys. Heads share KV heads in runs.

@@ -2,7 +2,9 @@
 
 import importlib.util
 import logging
+import os
 import re
+import tempfile
 from pathlib import Path
 
 import torch
@@ -81,5 +83,11 @@ def _load_triton(device: torch.device, dtype: torch.dtype, batch_invariant: bool
         return f"the device is {device}"
     elif torch.cuda.get_device_capability(device) < (8, 0):
         return f"{torch.cuda.get_device_name(device)} is older than compute capability 8.0"
+    try:  # or every kernel would fail to compile, and the log would blame the compiler
+        os.makedirs(triton.knobs.cache.dir, exist_ok=True)
+        tempfile.TemporaryFile(dir=triton.knobs.cache.dir).close()
+    except OSError as error:
+        logger.warning("COMPILED KERNELS ARE NOT KEPT, since TRITON_CACHE_DIR cannot be written: %s", error)
+        triton.knobs.cache.dir = tempfile.mkdtemp(prefix="triton-")
     kernels = TritonKernels(device, dtype, batch_invariant)
     return kernels if kernels.check_all() else "none passed its check; Triton needs a C compiler and Python's headers"

@@ -53,7 +53,6 @@ class Network(Protocol):
     vocab_size: int
     hidden_size: int  # width of an embedding
     weight_bytes: int
-    cache_groups: tuple[CacheGroup, ...]
     rope_switch: int | None
     targets: dict[str, TargetModule]  # by the module's name in transformers; the head is not among them
     embedding_name: str
@@ -62,6 +61,9 @@ class Network(Protocol):
     head: Linear
     logit_scale: float = 1.0
     logit_cap: float | None = None
+
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        """What a token takes in the cache that `allocate` would make now."""
 
     def allocate(self, blocks: int, max_tokens: int, max_model_len: int) -> None:
         """Make the cache and the buffers, in place of any earlier ones."""

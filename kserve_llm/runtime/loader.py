@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import logging
-import re
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
@@ -22,13 +20,14 @@ from kserve_llm.models.network import Network
 from kserve_llm.models.ranks import Rank
 from kserve_llm.models.weights.checkpoint import Checkpoint, RandomWeights
 from kserve_llm.runtime import sizing
+from kserve_llm.runtime.device import check_fp8_cache, choose_device, choose_dtype
 from kserve_llm.runtime.lora.adapters import Adapters
 from kserve_llm.runtime.runner import LocalRunner
 from kserve_llm.runtime.stepper import Stepper, probe_batch
 from kserve_llm.storage.model import fetch_model, one_line, weight_files
 from kserve_llm.storage.tokenizer import tokenizer_eos_ids
 from kserve_llm.system.hardware import cpu_count, format_size
-from kserve_llm.types import BLOCK_SIZE, ModelInfo
+from kserve_llm.types import ModelInfo
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +39,9 @@ class Loader:
 
     def __init__(self, config: EngineConfig, rank: Rank, progress: Callable[[str], None]) -> None:
         self.config, self.rank, self._progress = config, rank, progress
-        self.device = _choose_device(config, rank)
+        self.device = choose_device(config, rank)
+        if config.kv_cache_dtype == "fp8":
+            check_fp8_cache(self.device)
         self._threads = max(1, (config.threads or cpu_count()) // rank.count)
         torch.set_num_threads(self._threads)
         self.folder = fetch_model(config)
@@ -53,7 +54,8 @@ class Loader:
         self._format = FORMATS[config.quantize]
         files = [] if config.random_weights else weight_files(self.folder, config.allow_pickle)
         self._checkpoint = Checkpoint(files, self._format)
-        self._dtype = _choose_dtype(config, self._hf_config, self._checkpoint, self.device)
+        stored = None if model_config.quantization(self._hf_config) else self._checkpoint.dtype
+        self._dtype = choose_dtype(config, self._hf_config, stored, self.device, self._architecture is not None)
         self._weight_bytes = functools.cache(self._estimate)
         if rank.index == 0:  # before any rank has taken its share
             spare = sizing.spare_memory(config, self.device, rank)
@@ -80,9 +82,7 @@ class Loader:
         config, kernels, limits, rank = self.config, self._kernels, self._limits, self.rank
         with _memory_errors(self.device):
             adapters = Adapters(network, kernels, config, self.folder) if config.serves_adapters else None
-            spare = rank.all_reduce_min(self._spare_after_a_step(network, adapters), self.device)
-            token_bytes = sum(group.token_bytes for group in network.cache_groups)
-            memory = sizing.divide_memory(config, limits, spare, token_bytes, self.device)
+            memory = self.divide_memory(network, adapters)
             stepper = self._stepper(network, adapters, memory.blocks, memory.max_model_len)
             stepper.start_capturing(rank)
         switch = network.rope_switch
@@ -99,8 +99,8 @@ class Loader:
             eos_token_ids=frozenset(token for token in self._eos_token_ids if 0 <= token < network.vocab_size),
             generation_config=self._generation_config,
             weight_bytes=network.weight_bytes * rank.count,
-            cache_bytes=memory.blocks * BLOCK_SIZE * token_bytes * rank.count,
-            cache_groups=network.cache_groups,
+            cache_bytes=memory.cache_bytes * rank.count,
+            cache_groups=network.cache_groups(),
             num_blocks=memory.blocks,
             max_model_len=memory.max_model_len,
             max_num_seqs=limits.max_num_seqs,
@@ -109,6 +109,19 @@ class Loader:
             rope_switch=switch if switch and switch < memory.max_model_len else None,
         )
         return LocalRunner(info, network, stepper, adapters)
+
+    @torch.no_grad()
+    def divide_memory(self, network: Network, adapters: Adapters | None) -> sizing.Memory:
+        """Settle the cache's type, then its size. Every rank comes to the same."""
+        if self.config.kv_cache_dtype == "fp8":
+            if network.path == "fallback":
+                raise StartupError("--kv_cache_dtype fp8 needs a paged cache, which the fallback path does not have")
+            self._kernels.use_fp8_cache()
+            if not self.rank.all_reduce_min(self._kernels.cache_dtype != self._dtype, self.device):
+                self._kernels.cache_dtype = self._dtype
+        spare = self.rank.all_reduce_min(self._spare_after_a_step(network, adapters), self.device)
+        token_bytes = sum(group.token_bytes for group in network.cache_groups())
+        return sizing.divide_memory(self.config, self._limits, spare, token_bytes, self.device)
 
     def _choose_path(self) -> Architecture | None:
         """None stands for the general path."""
@@ -135,11 +148,11 @@ class Loader:
         """What this rank's weights will take, before they are read."""
         if self._architecture:
             return self._architecture.weight_bytes(format, self._dtype, self.rank.count)
-        from kserve_llm.models.hf.general import general_bytes
+        from kserve_llm.models.hf.general import general_bytes, stays_quantized
 
-        if model_config.quantization(self._hf_config):
+        if stays_quantized(self._hf_config, self.config):
             return self._checkpoint.file_bytes
-        return general_bytes(self._hf_config, self.config, format, self._dtype)
+        return general_bytes(self._hf_config, self.config, format, self._dtype, self.device.type == "cpu")
 
     def _is_batch_invariant(self, network: Network) -> bool:
         if network.path != "fused":
@@ -176,43 +189,12 @@ class Loader:
         length = min(limits.max_num_batched_tokens, limits.max_model_len)
         batch = probe_batch([length] * min(limits.max_num_batched_tokens // length, limits.max_num_seqs), 1)
         torch.cuda.reset_peak_memory_stats(device)
-        stepper.forward(batch)
+        network.head.apply(stepper.forward(batch)[:1], torch.float32)  # the reference kernels widen an int8 head
         for sequence_id in batch.sequence_ids:
             network.release(sequence_id)
         peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
         logits = _SAMPLER_COPIES * limits.max_num_seqs * network.vocab_size * 4
         return sizing.spare_memory(self.config, device, self.rank) - peak - logits
-
-
-def _choose_device(config: EngineConfig, rank: Rank) -> torch.device:
-    match = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", config.device)
-    if not match:
-        raise StartupError(f"--device must be auto, cpu, cuda or cuda:N, got {config.device!r}")
-    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        reason = "no GPU is visible" if torch.version.cuda else "this build of torch has no CUDA"
-        raise StartupError(f"--device is {config.device}, but {reason}")
-    first, visible = int(match[1] or 0), torch.cuda.device_count()
-    if first + rank.count > visible:
-        raise StartupError(
-            f"--device {config.device} with --tensor_parallel_size {rank.count} needs {first + rank.count} GPUs, "
-            f"but {visible} can be seen"
-        )
-    device = torch.device("cuda", first + rank.index)
-    torch.cuda.set_device(device)
-    return device
-
-
-def _choose_dtype(config: EngineConfig, hf_config: Any, checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
-    if config.dtype != "auto":
-        return {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}[config.dtype]
-    stored = None if model_config.quantization(hf_config) else checkpoint.dtype
-    dtype: torch.dtype = stored or hf_config.dtype
-    if device.type == "cpu":
-        return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
-    has_bfloat16 = torch.cuda.get_device_capability(device)[0] >= 8
-    return torch.bfloat16 if has_bfloat16 and dtype != torch.float16 else torch.float16
 
 
 @contextlib.contextmanager

@@ -34,6 +34,7 @@ class Memory(NamedTuple):
     """How the memory beside the weights is divided, and the context that fits in it."""
 
     blocks: int
+    cache_bytes: int
     max_model_len: int
     adapter_memory: int
 
@@ -42,10 +43,16 @@ def choose_limits(config: EngineConfig, hf_config: Any, device: torch.device) ->
     context = _context_length(hf_config.get_text_config())
     if config.max_model_len and context and config.max_model_len > context:
         raise StartupError(f"--max_model_len must be at most the model's {context} tokens, got {config.max_model_len}")
-    sequences, tokens = (256, 8192) if device.type == "cuda" else (64, 512)
+    sequences, tokens = (256, _gpu_step_tokens(device)) if device.type == "cuda" else (64, 512)
     sequences = config.max_num_seqs or min(sequences, config.max_num_batched_tokens or sequences)
     tokens = config.max_num_batched_tokens or max(tokens, sequences)
     return Limits(config.max_model_len or context or _UNSTATED_CONTEXT, sequences, tokens)
+
+
+def _gpu_step_tokens(device: torch.device) -> int:
+    """A longer step takes memory from the cache and holds up every stream, so only a large, fast card gets one."""
+    card = torch.cuda.get_device_properties(device)
+    return 8192 if card.total_memory >= 70 * 2**30 and card.major >= 9 else 2048
 
 
 def spare_memory(config: EngineConfig, device: torch.device, rank: Rank) -> int:
@@ -94,7 +101,7 @@ def divide_memory(config: EngineConfig, limits: Limits, spare: int, token_bytes:
     elif capacity < length:
         logger.warning("The context is %d tokens, not the model's %d: the KV cache holds no more", capacity, length)
         length = capacity
-    return Memory(blocks, length, adapter_memory)
+    return Memory(blocks, blocks * block_bytes, length, adapter_memory)
 
 
 def _context_length(config: Any) -> int | None:

@@ -2,18 +2,21 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import random
 import tempfile
+from dataclasses import replace
 from unittest import TestCase, mock
 
 import numpy as np
+import pytest
 import torch
 
 from kserve_llm.config import EngineConfig
 from kserve_llm.engine.loop import Engine
 from kserve_llm.kernels import check as trials
-from kserve_llm.kernels.base import AttentionSpec, Layout, LowRankWeights, Segments
+from kserve_llm.kernels.base import FP8, AttentionSpec, Layout, LowRankWeights, Segments
 from kserve_llm.kernels.reference import Kernels
 from kserve_llm.kernels.select import select_kernels
 from kserve_llm.kernels.weight import FORMATS, Weight
@@ -26,6 +29,7 @@ from tests.support.adapters import install, peft_model, save_adapter
 from tests.support.runner import largest_error, random_prompts, reference_logprobs, runner_logprobs
 from tests.support.tiny import save_tiny_model
 
+GPU = "cuda:0"
 OPERATIONS = ["rms_norm", "rope", "gated_activation", "write_cache", "attention", "linear", "low_rank"]
 MODELS = {
     "llama": {},
@@ -44,6 +48,11 @@ def unchecked(device, dtype, batch_invariant=False):
     from kserve_llm.kernels.cuda.backend import TritonKernels
 
     return TritonKernels(torch.device(device), getattr(torch, dtype), batch_invariant)
+
+
+def skip_without_fp8():
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8")
 
 
 def ints(values, device):
@@ -79,7 +88,7 @@ def random_shape(operation, seed, device):
         soft_cap=pick.choice([None, 2.0]),
         sinks=pick.choice([None, sinks]),
     )
-    counts = [1, *(pick.choice([1, 2, 4, 5, 16, 17, 40]) for _ in range(2))]
+    counts = [1, *(pick.choice([1, 2, 4, 5, 17, 32, 33, 40]) for _ in range(2))]
     step = [(count, count + pick.choice([0, 15, 127, 128, 300])) for count in counts]
     return shape | {"spec": spec, "group": group, "steps": [step]}
 
@@ -119,6 +128,7 @@ def passes_the_start_up_check(device, dtype, batch_invariant):
     trials.compare(capture_trial, kernels)
     assert (kernels.name, kernels.replaced, kernels.captures) == ("triton", [], True)
     assert kernels.batch_invariant == batch_invariant
+    assert kernels.fast_paths == unchecked(device, dtype).fast_paths
 
 
 def a_broken_kernel_gives_way_to_its_reference(device):
@@ -141,8 +151,8 @@ def a_broken_kernel_gives_way_to_its_reference(device):
 def attention_is_checked_again_for_the_models_own_heads(device):
     from kserve_llm.kernels.cuda.attention import attention
 
-    def wrong_when_narrow(queries, cache, layout, spec, out, batch_invariant):
-        attention(queries * (1 + (cache.key_dim == 32)), cache, layout, spec, out, batch_invariant)
+    def wrong_when_narrow(queries, cache, layout, spec, out, **options):
+        attention(queries * (1 + (cache.key_dim == 32)), cache, layout, spec, out, **options)
 
     with mock.patch("kserve_llm.kernels.cuda.backend.attention", wrong_when_narrow):
         kernels = select_kernels("triton", torch.device(device), torch.float16)
@@ -198,6 +208,59 @@ def pages_past_two_billion_values_are_reached(device):
         backend.attention(queries, cache, layout, AttentionSpec(0.1), results[-1])
         assert torch.equal(cache.keys[block, :5], keys)
     torch.testing.assert_close(*results, atol=5e-3, rtol=0)
+
+
+def a_fast_path_that_fails_is_given_up(device):
+    with (
+        mock.patch("kserve_llm.kernels.cuda.attention._merge"),
+        TestCase().assertLogs("kserve_llm", logging.WARNING) as log,
+    ):
+        kernels = select_kernels("triton", torch.device(device), torch.float16)
+    assert (kernels.replaced, kernels.captures) == ([], True)
+    assert ["FAILED: attention is slower, without splitting keys" in line for line in log.output] == [True]
+
+
+def the_fp8_cache_equals_its_twin(device, dtype):
+    kernels, twin = unchecked(device, dtype), Kernels(torch.device(device), getattr(torch, dtype))
+    # Every FP8 value, the ties between neighbours, and what lies past the range.
+    codes = torch.arange(127, dtype=torch.uint8).view(FP8).float()
+    values = torch.cat((codes, (codes[1:] + codes[:-1]) / 2, torch.tensor([465, 6e4, torch.inf])))
+    values = torch.stack((values, -values))[:, None].to(device, twin.dtype)
+    layout, pages = trials._Data(twin).layout([2], [2]), []
+    for backend in (kernels, twin):
+        backend.cache_dtype = FP8
+        cache = backend.new_cache(1, 1, 256, 256)
+        backend.write_cache(values, values * 0.9, cache, replace(layout, cache_slots=layout.cache_slots[:2]))
+        pages.append(torch.cat((cache.keys[0, :2].float(), cache.values[0, :2].float())))
+    assert torch.equal(*pages)
+    assert pages[0].max() == 448
+    kernels.use_fp8_cache()
+    assert kernels.cache_dtype == FP8
+    for operation in ("write_cache", "attention"):
+        trials.compare(functools.partial(getattr(trials, operation), **random_shape(operation, 1, device)), kernels)
+
+
+def each_sequence_is_split_by_its_own_length(device):
+    """At the 8B shape. No item of work is much longer than an even share, and each tile has each split once."""
+    from kserve_llm.kernels.cuda.plan import Tiling, make_plan
+
+    pick = random.Random(0)
+    for sequences, rows, padding in ((1, 1, 0), (33, 1, 0), (256, 1, 0), (300, 5, 0), (8, 17, 248), (3, 100, 253)):
+        counts = [pick.randint(1, rows) for _ in range(sequences)] + [0] * padding
+        lengths = [pick.randint(100, 1500) if count else 0 for count in counts]
+        long = pick.randrange(sequences)
+        counts[long], lengths[long] = min(rows, 17), 100_000
+        segments = Segments(ints([0, *itertools.accumulate(counts)], device), ints([], device), rows)
+        layout = Layout(segments, ints([], device), ints(lengths, device), torch.empty(0, 8192))
+        plan = make_plan(layout, sum(counts), 8, 2**30, Tiling(32, 4, 32), may_split=True)
+        items = [item for item in plan.items.tolist() if item[0] >= 0]
+        splits = {owner: count for owner, _, count in items}
+        tiles = [-(-count // (4 if count <= 32 else 32)) for count in counts]
+        wanted = [[owner, place, count] for owner, count in splits.items() for place in range(tiles[owner] * count)]
+        assert (items, sorted(splits)) == (wanted, list(range(sequences)))
+        even_share = sum(count * length for count, length in zip(tiles, lengths, strict=True)) / 64
+        assert 100_000 / splits[long] <= even_share
+        assert sequences < 256 or sum(splits.values()) == splits[long] + sequences - 1  # the short ones stay whole
 
 
 def hundreds_of_sequences_find_their_rows(device):

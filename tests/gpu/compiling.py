@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from kserve_llm.kernels import check as trials
-from kserve_llm.kernels.base import AttentionSpec
+from kserve_llm.kernels.base import FP8, AttentionSpec
 from kserve_llm.kernels.weight import Weight
 from kserve_llm.runtime.runner import LocalRunner
 from tests.gpu.checks import OPERATIONS, unchecked
@@ -54,6 +54,15 @@ def attention(capability, dtype, group, key_dim, value_dim):
     spec = AttentionSpec(0.1, window=200, soft_cap=30.0, sinks=torch.zeros(group))
     with _compiling(capability) as compiled:
         trials.attention(unchecked("cpu", dtype), spec, 1, group, key_dim, value_dim)
+    return _describe(compiled)
+
+
+def fp8_cache(capability, dtype, key_dim):
+    kernels = unchecked("cpu", dtype)
+    kernels.cache_dtype = FP8
+    with _compiling(capability) as compiled:
+        trials.attention(kernels, key_dim=key_dim, value_dim=key_dim)
+    assert all("e4m3" in each.asm["ptx"] for each in compiled.values() if each.name in ("_attend", "_write_cache"))
     return _describe(compiled)
 
 

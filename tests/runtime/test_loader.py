@@ -16,6 +16,7 @@ from kserve_llm.config import EngineConfig
 from kserve_llm.errors import StartupError
 from kserve_llm.kernels import select
 from kserve_llm.kernels.weight import FORMATS
+from kserve_llm.models.hf.wrapped import wrapped_bytes
 from kserve_llm.models.ranks import Rank
 from kserve_llm.runtime import sizing
 from kserve_llm.runtime.loader import Loader
@@ -146,6 +147,7 @@ def test_folder_is_refused_in_one_line(folder, message):
     [
         ({"device": "gpu"}, "--device must be auto, cpu, cuda or cuda:N, got 'gpu'"),
         ({"device": "cuda:99"}, "--device (is )?cuda:99"),
+        ({"kv_cache_dtype": "fp8"}, "--kv_cache_dtype fp8 needs a GPU .* but the device is cpu"),
         ({"kv_cache_size": "1000Ti"}, "--kv_cache_size is .* but only"),
         ({"max_model_len": 4096}, "at most the model's 2048"),
     ],
@@ -212,7 +214,11 @@ def test_the_memory_check_counts_what_the_weights_really_take(tmp_path, family, 
     config = EngineConfig(model_id=str(tmp_path), device="cpu", kernels="reference", quantize=quantize)
     loader = Loader(config, Rank(0, ranks), print)
     estimate = loader._weight_bytes(FORMATS[quantize])
-    assert estimate == pytest.approx(loader.read_network().weight_bytes, rel=0.025)
+    held = loader.read_network().weight_bytes
+    if quantize and "num_local_experts" in settings:  # transformers holds them whole first, and that must fit
+        assert estimate == loader._weight_bytes(FORMATS[None]) > 2.5 * held
+        estimate = wrapped_bytes(AutoModelForCausalLM.from_pretrained(tmp_path), FORMATS[quantize])
+    assert estimate == pytest.approx(held, rel=0.025)
 
 
 @pytest.mark.parametrize(

@@ -13,13 +13,15 @@ from kserve_llm.kernels import check
 from kserve_llm.kernels.base import AttentionSpec, LayerCache, Layout
 from kserve_llm.kernels.cuda import rowwise
 from kserve_llm.kernels.cuda.attention import attention
-from kserve_llm.kernels.cuda.linear import TritonLinear
+from kserve_llm.kernels.cuda.linear import CUBLAS_LOGITS, TritonLinear
 from kserve_llm.kernels.cuda.low_rank import TritonLowRank
 from kserve_llm.kernels.reference import Kernels, Linear, LowRank
 from kserve_llm.kernels.weight import Weight
 
 logger = logging.getLogger(__name__)
 
+_SPLIT_KEYS = "splitting keys"
+_FAST_PATHS = {"attention": _SPLIT_KEYS, "linear": CUBLAS_LOGITS}  # what an operation can give up, and still be ours
 _WAIT_FOR_THE_HOST = {"write_cache", "attention", "low_rank"}  # as references, so that no graph can hold them
 
 
@@ -39,7 +41,9 @@ class TritonKernels(Kernels):
         self.replaced: list[str] = []  # the operations that failed, and now are their references
         self._attention_shapes: set[tuple[object, ...]] | None = None
         self._first_graph: torch.cuda.CUDAGraph | None = None  # a pool cannot be used again once it has no graph
+        self.fast_paths.add(_SPLIT_KEYS)
         if device.type == "cuda":
+            self.fast_paths.add(CUBLAS_LOGITS)
             if device.index is not None:
                 torch.cuda.set_device(device)  # Triton launches on the current device, whatever its tensors say
             self._stream = torch.cuda.Stream(device)
@@ -52,22 +56,42 @@ class TritonKernels(Kernels):
         self._attention_shapes = set()
         return not check.TRIALS.keys() <= set(self.replaced)
 
+    def use_fp8_cache(self) -> None:
+        super().use_fp8_cache()
+        shapes, self._attention_shapes = self._attention_shapes, None
+        if fault := self._try("write_cache", check.write_cache) or self._try("attention", check.attention):
+            self.cache_dtype = self.dtype
+            logger.warning("KERNEL CHECK FAILED: the KV cache is not FP8, so it holds fewer tokens. %s", fault)
+        self._attention_shapes = shapes
+
     def _check(self, operation: str, trial: check.Trial) -> None:
+        fault = self._try(operation, trial)
+        if fault and (fast_path := _FAST_PATHS.get(operation)) in self.fast_paths:
+            self.fast_paths.discard(fast_path)
+            if not self._try(operation, trial):
+                logger.warning("KERNEL CHECK FAILED: %s is slower, without %s. %s", operation, fast_path, fault)
+                return
+        if fault:
+            self._replace(operation, fault)
+
+    def _try(self, operation: str, trial: check.Trial) -> str | None:
+        """Returns what went wrong, if anything."""
         try:
             check.compare(trial, self)
+            return None
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # the compiler, the launcher and the comparison each have their own kinds
-            self._replace(operation, error)
-
-    def _replace(self, operation: str, error: Exception) -> None:
-        reason = " ".join(f"{type(error).__name__}: {error}".split())[:400]
+            fault = " ".join(f"{type(error).__name__}: {error}".split())[:400]
         if self.device.type == "cuda":
             try:
                 torch.cuda.synchronize(self.device)
             except RuntimeError:
-                message = f"The Triton kernel {operation} left the GPU unusable; pass --kernels reference ({reason})"
-                raise StartupError(message) from error
+                message = f"The Triton kernel {operation} left the GPU unusable; pass --kernels reference ({fault})"
+                raise StartupError(message) from None
+        return fault
+
+    def _replace(self, operation: str, reason: str) -> None:
         setattr(self, operation, getattr(super(), operation))
         self.replaced.append(operation)
         losses = ""
@@ -110,4 +134,5 @@ class TritonKernels(Kernels):
             self._check("attention", lambda kernels: check.attention(kernels, replace(spec, window=200), *heads))
             self.attention(queries, cache, layout, spec, out)
         else:
-            attention(queries, cache, layout, spec, out, self.batch_invariant)
+            options = {"batch_invariant": self.batch_invariant, "may_split": _SPLIT_KEYS in self.fast_paths}
+            attention(queries, cache, layout, spec, out, dtype=self.dtype, **options)

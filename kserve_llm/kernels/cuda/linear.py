@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
-"""Linear layers: cuBLAS where it serves, and a Triton matmul for int8 weights, float32 logits and batch invariance."""
+"""Linear layers: cuBLAS where it serves, and a Triton matmul for int8 weights and batch invariance."""
 
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from kserve_llm.kernels.cuda.tiles import cdiv
 from kserve_llm.kernels.reference import Linear
 
+CUBLAS_LOGITS = "cuBLAS's float32 logits"
 BAND = tl.constexpr(8)  # row tiles that run together, and so share each weight tile in the L2 cache
 
 
@@ -61,12 +62,16 @@ class TritonLinear(Linear):
 
     def __call__(self, x: Tensor, out: Tensor) -> None:
         x, rows, weight, invariant = x.to(self.dtype), len(x), self.weight, self.kernels.batch_invariant
-        if self.format.layout == "float" and out.dtype == self.dtype and not invariant:
-            if self.bias is None:
-                torch.mm(x, weight.values.T, out=out)
-            else:
+        if self.format.layout == "float" and not invariant:
+            if out.dtype == self.dtype and self.bias is not None:
                 torch.addmm(self.bias, x, weight.values.T, out=out)
-            return
+                return
+            if out.dtype == self.dtype:
+                torch.mm(x, weight.values.T, out=out)
+                return
+            if self.bias is None and CUBLAS_LOGITS in self.kernels.fast_paths:
+                torch.mm(x, weight.values.T, torch.float32, out=out)
+                return
         tile = _SOME if invariant or 16 < rows <= 128 else _FEW if rows <= 16 else _MANY
         _matmul[(cdiv(rows, tile.rows) * cdiv(self.out_features, tile.columns),)](
             x, weight.values, weight.scales, self.bias, out, rows, self.out_features, self.in_features,

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kserve_llm.kernels.base import LowRankWeights, Segments
-from kserve_llm.kernels.cuda.tiles import cdiv, count_tiles, find_tile
+from kserve_llm.kernels.cuda.tiles import cdiv, count_tiles, find_tile, triton_type
 from kserve_llm.kernels.reference import LowRank
 
 PARTS = tl.constexpr(3)
@@ -105,7 +105,7 @@ class TritonLowRank(LowRank):
 
     def __init__(self, out_features: int, slots: int, max_rank: int, device: torch.device, dtype: torch.dtype) -> None:
         self._out_features, self._max_rank, self._device, self._dtype = out_features, max_rank, device, dtype
-        self._element = getattr(tl, str(dtype).removeprefix("torch."))
+        self._element = triton_type(dtype)
         self._table = torch.zeros(max(slots, 1), PARTS.value, FIELDS.value, dtype=torch.int64, device=device)
         self._resident: dict[int, _Packed | None] = {}
 

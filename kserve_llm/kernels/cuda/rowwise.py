@@ -5,10 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kserve_llm.kernels.base import Activation, LayerCache, Layout
+from kserve_llm.kernels.base import FP8_MAX, Activation, LayerCache, Layout
 from kserve_llm.kernels.cuda.tiles import cdiv, padded
 
 _CHUNK = 1024
+_FP8_MAX = tl.constexpr(FP8_MAX)
 
 
 def _warps(elements: int) -> int:
@@ -107,6 +108,9 @@ def _write_cache(
         at = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
         key = tl.load(keys + token * key_stride + at, at < KEYS)
         value = tl.load(values + token * value_stride + at, at < VALUES)
+        if key_pages.dtype.element_ty == tl.float8e4nv:
+            key = tl.clamp(key.to(tl.float32), -_FP8_MAX, _FP8_MAX, tl.PropagateNan.ALL)
+            value = tl.clamp(value.to(tl.float32), -_FP8_MAX, _FP8_MAX, tl.PropagateNan.ALL)
         tl.store(key_pages + slot * KEYS + at, key, at < KEYS)
         tl.store(value_pages + slot * VALUES + at, value, at < VALUES)
 

@@ -5,6 +5,7 @@ Whatever changes from step to step is listed in `do_not_specialize`, or Triton w
 count of 1, a multiple of 16, or a buffer that starts elsewhere.
 """
 
+import torch
 import triton
 import triton.language as tl
 
@@ -12,6 +13,10 @@ import triton.language as tl
 def padded(size: int, minimum: int = 1) -> int:
     """A block's sides are powers of two, and at least 16 in `tl.dot`."""
     return max(minimum, 1 << (size - 1).bit_length())
+
+
+def triton_type(dtype: torch.dtype) -> tl.dtype:
+    return getattr(tl, str(dtype).removeprefix("torch."))
 
 
 def cdiv(size: int, step: int) -> int:

@@ -36,12 +36,14 @@ class Decoder(Network):
 
         self.targets, self.weight_bytes = reader.targets, reader.nbytes
         self.vocab_size, self.hidden_size = model.vocab_size, model.hidden_size
-        kv_heads = sum(part.kv_heads for part in self._attentions)
-        self.cache_groups = (CacheGroup(2 * kv_heads * model.head_dim * reader.kernels.dtype.itemsize),)
         self.rope_switch = next((rope.switch for rope in model.ropes if rope), None)
         self.embedding_name = f"{family.body}.embed_tokens"
         self.embedding_scale = model.hidden_size**0.5 if family.scales_embedding else 1.0
         self.logit_cap = model.setting(family.logit_cap)
+
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        kv_heads = sum(part.kv_heads for part in self._attentions)
+        return (CacheGroup(2 * kv_heads * self._model.head_dim * self._kernels.cache_dtype.itemsize),)
 
     def allocate(self, blocks: int, max_tokens: int, max_model_len: int) -> None:
         kernels, head_dim = self._kernels, self._model.head_dim
@@ -49,6 +51,7 @@ class Decoder(Network):
         def new(width: int) -> Tensor:
             return torch.empty(max_tokens, width, dtype=kernels.activation_dtype, device=kernels.device)
 
+        self._buffers: dict[type, list[Tensor]] = {}  # freed first, so that the old and the new never add up
         self._x = new(self.hidden_size)
         kinds = {type(part): part for part in self._parts}
         self._buffers = {kind: part.new_buffers(new) for kind, part in kinds.items()}

@@ -13,15 +13,18 @@ from transformers.quantizers.auto import AutoHfQuantizer
 from kserve_llm.config import EngineConfig
 from kserve_llm.errors import StartupError, is_out_of_memory
 from kserve_llm.kernels.reference import Kernels
-from kserve_llm.kernels.weight import Format
+from kserve_llm.kernels.weight import FLOAT, Format
 from kserve_llm.models.batch import Batch
 from kserve_llm.models.config import architecture_name, quantization, runs_own_code
+from kserve_llm.models.hf.experts import expert_weights
 from kserve_llm.models.hf.fallback import Fallback
+from kserve_llm.models.hf.hub_kernels import allow_hub_kernels
 from kserve_llm.models.hf.packed import Packed
 from kserve_llm.models.hf.probe import Probe
 from kserve_llm.models.hf.wrapped import Unsupported, WrappedModel, wrapped_bytes
 from kserve_llm.models.network import Inputs, Network
 from kserve_llm.storage.model import one_line
+from kserve_llm.types import CacheGroup
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +36,7 @@ class _GeneralNetwork(WrappedModel):
         super().__init__(model, kernels, format)
         self._executor = self._choose(config.model_path, Probe(self))
         self.keep_adaptable_targets()
-        self.path, self.cache_groups = self._executor.path, (self._executor.cache_group,)
+        self.path = self._executor.path
 
     def _choose(self, path: str, probe: Probe) -> Packed | Fallback:
         name = type(self.model).__name__
@@ -46,6 +49,9 @@ class _GeneralNetwork(WrappedModel):
                     raise StartupError(f"--model_path packed cannot run {name}: {_reason(error)}") from error
                 logger.warning("%s runs one sequence at a time, without prefix caching: %s", name, _reason(error))
         return Fallback(self, probe)
+
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        return (self._executor.cache_group,)
 
     def allocate(self, blocks: int, max_tokens: int, max_model_len: int) -> None:
         self._executor.allocate(blocks)
@@ -63,6 +69,7 @@ def load_general(folder: Path, hf_config: Any, config: EngineConfig, kernels: Ke
         own_code = "AutoModelForCausalLM" in getattr(hf_config, "auto_map", ())
         remedy = "; pass --trust_remote_code to run its own code" if own_code else ""
         raise StartupError(f"transformers cannot run {name} as a causal language model{remedy}")
+    allow_hub_kernels(config.trust_remote_code)
     method = _check_quantization(hf_config, config, format)
     try:
         return _GeneralNetwork(_read(folder, hf_config, config, kernels), config, kernels, format)
@@ -71,15 +78,29 @@ def load_general(folder: Path, hf_config: Any, config: EngineConfig, kernels: Ke
             raise
         logger.debug("Loading failed", exc_info=True)
         quantized = f", quantized with {method}," if method else ""
-        raise StartupError(f"{name}{quantized} cannot be served: {_reason(error)}") from error
+        blocked = method and not config.trust_remote_code and "kernel" in str(error)
+        remedy = "; kernels from the hub run only with --trust_remote_code" if blocked else ""
+        raise StartupError(f"{name}{quantized} cannot be served: {_reason(error)}{remedy}") from error
 
 
-def general_bytes(hf_config: Any, config: EngineConfig, format: Format, dtype: torch.dtype) -> int:
-    """What the weights will take, from a model without values."""
+def general_bytes(hf_config: Any, config: EngineConfig, format: Format, dtype: torch.dtype, on_cpu: bool) -> int:
+    """The most that the weights will take, from a model without values.
+
+    transformers loads them whole before any is quantized. On a CPU that is only a map of the files, but for experts.
+    """
+    allow_hub_kernels(config.trust_remote_code)
     try:
-        return wrapped_bytes(_build(copy.deepcopy(hf_config), config, torch.device("meta"), dtype), format)
+        model = _build(copy.deepcopy(hf_config), config, torch.device("meta"), dtype)
     except Exception:  # loading will fail too, and say why
         return 0
+    has_experts = any(expert_weights(module, format) for module in model.modules())
+    return wrapped_bytes(model, format if on_cpu and not has_experts else FLOAT)
+
+
+def stays_quantized(hf_config: Any, config: EngineConfig) -> bool:
+    """MXFP4 runs only on a kernel from the hub. Without that, transformers can widen it."""
+    settings = quantization(hf_config)
+    return bool(settings) and (config.trust_remote_code or settings.get("quant_method") != "mxfp4")
 
 
 def _reason(error: Exception) -> str:
@@ -97,6 +118,9 @@ def _check_quantization(hf_config: Any, config: EngineConfig, format: Format) ->
     # transformers would skip a method that it does not know, and read the packed numbers as weights.
     if method == "an unnamed method" or not AutoHfQuantizer.supports_quant_method(settings):
         raise StartupError(f"The checkpoint is quantized with {method}, which transformers cannot run")
+    if not stays_quantized(hf_config, config):
+        logger.warning("The %s weights are widened: their kernel from the hub needs --trust_remote_code", method)
+        settings["dequantize"] = True
     return method
 
 

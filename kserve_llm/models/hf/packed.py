@@ -56,8 +56,11 @@ class Packed:
         except Exception:
             wrapped.model.set_attn_implementation("eager")
             raise
+
+    @property
+    def cache_group(self) -> CacheGroup:
         widths = sum(layer.kv_heads * (layer.key_dim + layer.value_dim) for layer in self._layers)
-        self.cache_group = CacheGroup(widths * self._kernels.dtype.itemsize)
+        return CacheGroup(widths * self._kernels.cache_dtype.itemsize)
 
     def allocate(self, blocks: int) -> None:
         self._caches.clear()

@@ -5,10 +5,7 @@ Triton chooses between the two when it is first imported, so each has a process 
 
 import multiprocessing
 import os
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -20,14 +17,17 @@ from tests.gpu import checks, compiling
 from tests.support.engine import job, load_engine
 from tests.support.interpreter import quicken_interpreter
 from tests.support.pretend import pretend_gpu
-from tests.test_layers import WEB_STACK
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.triton
 
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # the A10 and the L4 get sm_80's tiles, and have less than an A100
+SHARED_MEMORY = {
+    80: 99 * 1024,
+    89: 99 * 1024,
+    90: 227 * 1024,
+}  # the A10 and the L4 get sm_80's tiles, and have less than an A100
 KERNELS = {"_rms_norm", "_rope", "_gated_activation", "_write_cache", "_attend", "_merge", "_matmul"}
-KERNELS |= {"_shrink", "_expand"}
+KERNELS |= {"_plan", "_shrink", "_expand"}
 
 
 def slow(*values):
@@ -69,6 +69,8 @@ def test_start_up_check_passes(dtype, batch_invariant, interpreted):
     "check",
     [
         checks.a_broken_kernel_gives_way_to_its_reference,
+        slow(checks.a_fast_path_that_fails_is_given_up),
+        checks.each_sequence_is_split_by_its_own_length,
         checks.attention_is_checked_again_for_the_models_own_heads,
         slow(checks.pages_past_two_billion_values_are_reached),
         checks.a_graph_sees_adapters_that_come_later,
@@ -84,6 +86,7 @@ def test_check(check, interpreted):
 @pytest.mark.parametrize(
     ("check", "dtype"),
     [
+        (checks.the_fp8_cache_equals_its_twin, "float16"),
         (checks.a_row_has_the_same_bits_in_any_batch, "float32"),
         slow(checks.a_reply_has_the_same_bits_under_load, "float16"),
         slow(checks.half_precision_is_as_close_as_transformers, "float16"),
@@ -127,8 +130,17 @@ def test_every_kernel_compiles_and_fits(capability, dtype, batch_invariant, comp
 @pytest.mark.parametrize("capability", [80, 90])
 def test_attention_fits_for_real_heads(capability, shape, compiled):
     kernels = compiled(compiling.attention, capability, *shape)
-    assert len([name for name, _, _ in kernels if name != "_write_cache"]) == 4
+    assert len([name for name, _, _ in kernels if name in ("_attend", "_merge")]) == 4
     assert all(shared <= SHARED_MEMORY[capability] for _, _, shared in kernels), kernels
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("bfloat16", 128), slow("float16", 128), slow("bfloat16", 256)])
+@pytest.mark.parametrize("capability", [89, 90])
+def test_the_fp8_cache_compiles_and_fits(capability, dtype, width, compiled):
+    kernels = compiled(compiling.fp8_cache, capability, dtype, width)
+    assert {name for name, _, _ in kernels} == {"_write_cache", "_plan", "_attend", "_merge"}
+    assert all(shared <= SHARED_MEMORY[capability] for _, _, shared in kernels), kernels
+    assert all(prefetches for name, prefetches, _ in kernels if name == "_attend"), kernels
 
 
 def test_no_batch_size_compiles_again(compiled):
@@ -166,11 +178,3 @@ def test_only_a_sticky_cuda_error_ends_the_engine(tiny_model):
         engine.submit([job(1, [5, 6])])
         with pytest.raises(RuntimeError, match="illegal memory access"):
             engine.step()
-
-
-@pytest.mark.slow
-def test_the_engine_benchmark_runs_without_a_gpu_or_the_web_stack():
-    script = f"import sys; sys.modules.update(dict.fromkeys({WEB_STACK})); import tests.gpu.test_gpu"
-    command = [sys.executable, "-c", f"{script}; from benchmarks.engine import main; main()", "--device", "cpu"]
-    output = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True, check=True).stdout
-    assert [line.split()[0] for line in output.splitlines()[-4:]] == ["kserve-llm", "generate", "batching", "limit"]

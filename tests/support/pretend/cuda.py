@@ -76,6 +76,7 @@ def patch_torch_cuda(gpu):
     properties = SimpleNamespace(
         name=gpu.name, major=major, minor=minor, total_memory=gpu.memory, multi_processor_count=8
     )
+    properties.memory_clock_rate, properties.memory_bus_width = 2_619_000, 5120  # transformers asks, for experts
     stubs = {
         "is_available": lambda: True,
         "is_bf16_supported": lambda including_emulation=True: major >= 8,
