@@ -3,6 +3,7 @@
 #
 # TORCH_INDEX is the index that PyTorch's install page gives for a build. Without it pip takes the default build,
 # which brings its own CUDA libraries: right for the cuda target, and several GB too many for the cpu one.
+# That build uses CUDA 13, so the node needs NVIDIA's driver 580 or later. For drivers from 525, take a CUDA 12 index.
 ARG PYTHON=3.11
 
 FROM python:${PYTHON}-bookworm AS build
@@ -35,6 +36,7 @@ EXPOSE 8080 8081
 ENTRYPOINT ["python", "-m", "kserve_llm"]
 
 FROM base AS cuda
+LABEL org.opencontainers.image.description="kserve-llm for NVIDIA GPUs. The default torch uses CUDA 13, which needs driver 580 or later."
 # Triton compiles a launcher for each kernel at start-up.
 # hadolint ignore=DL3008
 RUN apt-get update \

@@ -22,9 +22,10 @@ apiKeys:  # without them, whoever reaches the Service may use it
   secret: ""
   key: API_KEYS  # its value holds the keys, separated by commas
 
-gpu:
+gpu:  # needs the cuda image, and NVIDIA's driver 580 or later on the node
   count: 0
   resource: nvidia.com/gpu
+  kernelCache: ""  # pvc://claim[/folder] that user 1000 may write: compiled kernels stay there for the next pod
 tensorParallelSize: 0  # 0 splits the model over all of a replica's GPUs
 
 adapters:

@@ -25,6 +25,7 @@ MODES = ["kserve", "deployment"]
         ({"mode": "runtime", "adapters": {"routes": True}}, "so adapters.routes would do nothing"),
         ({"mode": "runtime", "replicas": 2}, "so replicas would do nothing"),
         (HUB | {"gpu": {"count": 1}, "tensorParallelSize": 2}, "at most gpu.count"),
+        (HUB | {"gpu": {"kernelCache": "pvc://kernels"}}, "so it needs gpu.count"),
         (HUB | {"logitsProcessors": {"names": ["a.py:B"]}}, "needs logitsProcessors.configMap"),
         (HUB | {"autoscaling": {"enabled": True}}, "autoscaling.prometheus is required"),
         (HUB | {"autoscaling": {"enabled": True}, "mode": "deployment"}, "needs mode=kserve"),
@@ -69,6 +70,27 @@ def test_gpus_and_time_limits(mode):
     assert container["resources"]["limits"]["nvidia.com/gpu"] == 4
     assert pod["terminationGracePeriodSeconds"] > 3000 + int(container["lifecycle"]["preStop"]["exec"]["command"][1])
     assert mode == "deployment" or pod["timeout"] > 3000
+
+
+@pytest.mark.parametrize(
+    ("limits", "on_gpu"),
+    [({"nvidia.com/gpu": 1}, True), ({"nvidia.com/mig-3g.40gb": "1"}, True), ({"nvidia.com/gpu": 0}, False)],
+)
+def test_a_gpu_among_the_resources_asks_for_cuda(limits, on_gpu):
+    (container,) = pod_of(render("llm", HUB | {"resources": {"limits": limits}}))["containers"]
+    assert ("--device=cuda" in container["args"]) == on_gpu
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_compiled_kernels_are_kept_on_the_one_volume_that_may_be_written(mode):
+    values = {"gpu": {"count": 1, "kernelCache": "pvc://cache/triton"}, "adapters": {"uri": "pvc://adapters"}}
+    pod = pod_of(render("llm", HUB | {"mode": mode} | values))
+    (container,) = pod["containers"]
+    mounts = {mount["name"]: mount for mount in container["volumeMounts"]}
+    claims = {volume["name"]: volume.get("persistentVolumeClaim") for volume in pod["volumes"]}
+    assert {"name": "TRITON_CACHE_DIR", "value": mounts["kernels"]["mountPath"]} in container["env"]
+    assert (mounts["kernels"]["subPath"], claims["kernels"]) == ("triton", {"claimName": "cache", "readOnly": False})
+    assert (mounts["kernels"]["readOnly"], mounts["adapters"]["readOnly"]) == (False, True)
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -66,6 +66,19 @@ volumes:
 {{- if $v.gpu.count }}
 {{- $gpus := dict $v.gpu.resource $v.gpu.count }}
 {{- $resources = merge $resources (dict "requests" $gpus "limits" $gpus) }}
+{{- end }}
+{{- /* A GPU may be asked for in `resources` too, as a MIG slice is. */}}
+{{- $onGpu := false }}
+{{- range $name, $count := $resources.limits }}
+{{- if and (or (eq $name $v.gpu.resource) (hasPrefix "nvidia.com/" $name)) (ne (toString $count) "0") }}
+{{- $onGpu = true }}
+{{- end }}
+{{- end }}
+{{- if $v.gpu.kernelCache }}
+{{- if not $onGpu }}
+{{- fail "gpu.kernelCache keeps compiled GPU kernels, so it needs gpu.count" }}
+{{- end }}
+{{- $_ := set $claims "kernels" (include "kserve-llm.claim" $v.gpu.kernelCache | fromYaml) }}
 {{- end -}}
 container:
   args:
@@ -83,7 +96,7 @@ container:
     {{- range $v.model.aliases }}
     - {{ print "--model_alias=" . | quote }}
     {{- end }}
-    {{- if $v.gpu.count }}
+    {{- if $onGpu }}
     - --device=cuda
     {{- end }}
     {{- with $v.tensorParallelSize | default $v.gpu.count }}
@@ -114,6 +127,9 @@ container:
     {{- if $v.apiKeys.secret }}
     {{- include "kserve-llm.secretEnv" (dict "name" "KSERVE_LLM_API_KEYS" "from" $v.apiKeys) | nindent 4 }}
     {{- end }}
+    {{- if $claims.kernels }}
+    - {name: TRITON_CACHE_DIR, value: /mnt/kernels}
+    {{- end }}
     {{- range $v.extraEnv }}
     - {{ toJson . }}
     {{- end }}
@@ -121,7 +137,7 @@ container:
   resources: {{ toJson $resources }}
   volumeMounts:
     {{- range $name, $source := $claims }}
-    - {name: {{ $name }}, mountPath: /mnt/{{ $name }}, subPath: {{ quote $source.folder }}, readOnly: true}
+    - {name: {{ $name }}, mountPath: /mnt/{{ $name }}, subPath: {{ quote $source.folder }}, readOnly: {{ ne $name "kernels" }}}
     {{- end }}
     {{- if $v.logitsProcessors.configMap }}
     - {name: processors, mountPath: /mnt/processors, readOnly: true}
@@ -138,7 +154,7 @@ pod:
   {{- end }}
   volumes:
     {{- range $name, $source := $claims }}
-    - {name: {{ $name }}, persistentVolumeClaim: {claimName: {{ quote $source.claim }}, readOnly: true}}
+    - {name: {{ $name }}, persistentVolumeClaim: {claimName: {{ quote $source.claim }}, readOnly: {{ ne $name "kernels" }}}}
     {{- end }}
     {{- with $v.logitsProcessors.configMap }}
     - {name: processors, configMap: {name: {{ quote . }}}}
