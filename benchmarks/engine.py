@@ -1,6 +1,6 @@
 """The engine alone, beside transformers and beside what the device can do, on random weights of a real shape.
 
-python -m benchmarks.engine [--shape Llama-3.1-8B] [--quantize int8] [--batch_invariant]
+python -m benchmarks.engine [--shape Qwen3-0.6B] [--quantize int8] [--batch_invariant]
 
 It needs neither the web stack nor a network.
 """
@@ -9,6 +9,7 @@ import argparse
 import gc
 import random
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -36,6 +37,8 @@ Generate = Callable[[list[list[int]], int], int]  # prompts and the length of a 
 
 
 class Workload(NamedTuple):
+    """So many streams at once, each with a prompt and a reply of these lengths."""
+
     streams: int
     prompt: int
     reply: int
@@ -47,6 +50,34 @@ class Workload(NamedTuple):
 
 WORKLOADS = {"single": Workload(1, 128, 256), "prefill": Workload(4, 2048, 1), "busy": Workload(256, 128, 128)}
 SMALL_WORKLOADS = {"single": Workload(1, 16, 8), "prefill": Workload(2, 64, 1), "busy": Workload(8, 16, 8)}
+# On an H100, with the 8B shape in bfloat16: the least that each rate may be, over that of another row of the table.
+H100_TARGETS = {"single": (0.80, "limit"), "prefill": (0.65, "limit"), "busy": (2.0, "batching")}
+ENGINE_OPTIONS = ("device", "dtype", "quantize", "kv_cache_dtype", "batch_invariant")
+
+
+def shape_config(shape: str, **changes):
+    settings = dict(zip(FIELDS, SHAPES[shape], strict=True))
+    settings |= {"max_position_embeddings": 8192, "eos_token_id": None, "pad_token_id": 0}
+    return AutoConfig.for_model(**settings | changes)
+
+
+def free_the_device() -> None:
+    """Of the last model, which no name may hold any more."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def load_engine(folder: str, options: argparse.Namespace, **settings) -> Engine:
+    free_the_device()
+    chosen = {name: getattr(options, name) for name in ENGINE_OPTIONS}
+    config = EngineConfig(model_id=folder, random_weights=True, **chosen | settings)
+    start = time.perf_counter()
+    engine = Engine(load_runner(config), config)
+    info, took = engine.info, time.perf_counter() - start
+    print(
+        f"The {info.path} path on the {info.kernels} kernels, with {info.num_blocks:,} blocks, started in {took:.0f} s"
+    )
+    return engine
 
 
 def seconds(work: Callable[[], object], device: torch.device, runs: int) -> float:
@@ -91,14 +122,9 @@ def limit_seconds(config, work: Workload, weight_size: int, cache_size: int, ban
 
 @contextmanager
 def ours(folder: str, options: argparse.Namespace) -> Iterator[Generate]:
-    config = EngineConfig(
-        model_id=folder,
-        random_weights=True,
-        speculation=False,  # a random model repeats itself, which drafts would exploit
-        **{name: getattr(options, name) for name in ("device", "dtype", "quantize", "batch_invariant")},
-    )
-    engine = Engine(load_runner(config), config)
-    print(f"The {engine.info.path} path on the {engine.info.kernels} kernels")
+    engine = load_engine(
+        folder, options, speculation=False
+    )  # a random model repeats itself, which drafts would exploit
 
     def generate(prompts: list[list[int]], reply: int) -> int:
         sampling = Sampling(reply, ignore_eos=True)
@@ -172,19 +198,17 @@ def rates(generate: Generate, workloads: dict[str, Workload], vocab_size: int, d
     return [rate(work) for work in workloads.values()]
 
 
-def run_shape(shape: str, options: argparse.Namespace, limits: tuple[float, float]) -> None:
+def run_shape(shape: str, options: argparse.Namespace, limits: tuple[float, float]) -> dict[str, list[float]]:
     device, size = torch.device(options.device), getattr(torch, options.dtype).itemsize
     workloads = SMALL_WORKLOADS if shape == "tiny" else WORKLOADS
-    settings = dict(zip(FIELDS, SHAPES[shape], strict=True))
-    config = AutoConfig.for_model(**settings, max_position_embeddings=8192, eos_token_id=None, pad_token_id=0)
+    config = shape_config(shape)
     print(f"\n{shape}")
     rows = {}
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         for name, start in (("kserve-llm", ours), ("generate", plain_generate), ("batching", continuous_batching)):
             generate = None  # it holds the last model, and the next one needs the whole device
-            gc.collect()
-            torch.cuda.empty_cache()
+            free_the_device()
             try:
                 with start(folder, options) as generate:
                     rows[name] = rates(generate, workloads, config.vocab_size, device, 3 if start is ours else 1)
@@ -192,30 +216,55 @@ def run_shape(shape: str, options: argparse.Namespace, limits: tuple[float, floa
                 if start is ours:
                     raise
                 print(f"transformers' {name} failed: {error!r}")
-    sizes = 1 if options.quantize else size, size
+    sizes = 1 if options.quantize else size, 1 if options.kv_cache_dtype == "fp8" else size
     rows["limit"] = [work.counted / limit_seconds(config, work, *sizes, *limits) for work in workloads.values()]
     print(f"{'tokens/s (ours over it)':<24}", *(f"{name:>22}" for name in workloads))
     for name, row in rows.items():
         cells = (f"{rate:,.0f} ({own / rate:.2f}x)" for rate, own in zip(row, rows["kserve-llm"], strict=True))
         print(f"{name:<24}", *(f"{cell:>22}" for cell in cells), flush=True)
+    return rows
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--shape", choices=SHAPES, nargs="+", help="by default both real ones, or tiny on a CPU")
-    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
+def missed_targets(rows: dict[str, list[float]]) -> list[str]:
+    misses = []
+    for column, workload in enumerate(WORKLOADS):
+        target, other = H100_TARGETS[workload]
+        if other not in rows:
+            misses.append(f"{workload} could not be compared with {other}")
+        elif (ratio := rows["kserve-llm"][column] / rows[other][column]) < target:
+            misses.append(f"{workload} is {ratio:.2f} times {other}, below {target:.2f}")
+    return misses
+
+
+def parse_options(description: str, arguments: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--shape", choices=SHAPES, nargs="+", help="by default Llama-3.1-8B, or tiny on a CPU")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
     parser.add_argument("--quantize", choices=("int8",), help="for the engine alone")
+    parser.add_argument("--kv_cache_dtype", choices=("auto", "fp8"), default="auto", help="for the engine alone")
     parser.add_argument("--batch_invariant", action="store_true")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
+    if options.device == "cuda" and not torch.cuda.is_available():
+        sys.exit("There is no usable GPU here. --device cpu runs a tiny shape, which only shows that this works.")
+    options.shape = options.shape or ["tiny" if options.device == "cpu" else "Llama-3.1-8B"]
+    return options
+
+
+def main(arguments: list[str] | None = None) -> None:
+    options = parse_options(__doc__, arguments)
     device = torch.device(options.device)
     bandwidth, flops = limits = measure_limits(device, getattr(torch, options.dtype))
     name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
     print(f"{name}: {bandwidth / 1e9:,.0f} GB/s, and {flops / 1e12:,.3f} TFLOP/s in torch's {options.dtype} matmul")
-    for shape in options.shape or (
-        ["tiny"] if device.type == "cpu" else [shape for shape in SHAPES if shape != "tiny"]
-    ):
-        run_shape(shape, options, limits)
+    results = {shape: run_shape(shape, options, limits) for shape in options.shape}
+    plain = [getattr(options, name) for name in ENGINE_OPTIONS] == ["cuda", "bfloat16", None, "auto", False]
+    if not ("H100" in name and plain and "Llama-3.1-8B" in results):
+        print("The targets are for an H100 and the default options, so they were not checked.")
+    elif misses := missed_targets(results["Llama-3.1-8B"]):
+        sys.exit(f"The H100's targets are missed: {'; '.join(misses)}")
+    else:
+        print("The H100's targets are met.")
 
 
 if __name__ == "__main__":
