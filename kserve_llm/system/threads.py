@@ -46,9 +46,9 @@ class SingleFlight(Generic[T]):
         if key not in self.tasks:
             if len(self.tasks) >= self.limit:
                 raise Overloaded(f"at most {self.limit} {self._when_full}; try again")
-            self.tasks[key] = asyncio.ensure_future(work())
+            self.tasks[key] = asyncio.ensure_future(self._do(key, work))
             # asyncio logs an error that nobody has looked at.
-            self.tasks[key].add_done_callback(lambda task: self.tasks.pop(key).cancelled() or task.exception())
+            self.tasks[key].add_done_callback(lambda task: task.cancelled() or task.exception())
         self.waiters[key] += 1
         try:
             return await asyncio.shield(self.tasks[key])
@@ -56,3 +56,9 @@ class SingleFlight(Generic[T]):
             raise copy.copy(error) from None  # each request may respell the field in its own copy
         finally:
             self.waiters -= Counter([key])
+
+    async def _do(self, key: Hashable, work: Callable[[], Awaitable[T]]) -> T:
+        try:
+            return await work()
+        finally:
+            del self.tasks[key]  # a callback would run later, and leave time to join work that has ended

@@ -35,3 +35,26 @@ async def test_those_who_share_failed_work_get_an_error_each():
         await flights.run("b", work)
     assert not flights.tasks
     assert not flights.waiters
+
+
+async def test_work_that_has_ended_answers_nobody_who_comes_after_it():
+    """Its answer may be that it gave up, because all who waited had left."""
+    flights, release = SingleFlight(), asyncio.Event()
+
+    async def first():
+        await release.wait()
+        return "first"
+
+    async def second():
+        return "second"
+
+    async def late():
+        await release.wait()  # it wakes just after `first` has ended
+        return await flights.run("key", second)
+
+    early = asyncio.create_task(flights.run("key", first))
+    for _ in range(3):
+        await asyncio.sleep(0)
+    asyncio.get_running_loop().call_later(0.01, release.set)
+    assert (await late(), await early) == ("second", "first")
+    assert not flights.tasks
