@@ -1,6 +1,7 @@
 """A language model as one of a KServe server's models."""
 
 import asyncio
+import functools
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -71,12 +72,20 @@ class LLMModel(kserve.Model):  # type: ignore[misc]
         return kserve.InferResponse(payload.id or "", infer_outputs=outputs, **started.model)
 
 
-def _register_and_mount(server: kserve.ModelServer, model: Any, name: str | None = None) -> None:
-    _register_model(server, model, name)
-    if isinstance(model, LLMModel):
-        mount(server)
+def _mount_after(method_name: str) -> None:
+    """Make one of `ModelServer`'s methods mount its server, once that has an `LLMModel`."""
+    method = getattr(kserve.ModelServer, method_name)
+
+    @functools.wraps(method)
+    def call_and_mount(server: kserve.ModelServer, *args: Any, **options: Any) -> None:
+        method(server, *args, **options)
+        if any(isinstance(model, LLMModel) for model in server.registered_models.get_models().values()):
+            mount(server)
+
+    setattr(kserve.ModelServer, method_name, call_and_mount)
 
 
-# KServe has no plugin interface, and never tells a model which server has it. `register_model` is the one public
-# method that sees both, and `ModelServer.start` calls it for each model.
-_register_model, kserve.ModelServer.register_model = kserve.ModelServer.register_model, _register_and_mount
+# KServe has no plugin interface, and never tells a model which server has it. These methods see both. A subclass may
+# replace the first, and `ModelServer.start` begins with the second.
+_mount_after("register_model")
+_mount_after("_register_and_check_atleast_one_model_is_ready")

@@ -115,6 +115,26 @@ async def test_a_model_that_no_server_guards_does_not_start(tmp_path, monkeypatc
         await model.start_engine()
 
 
+@pytest.mark.parametrize("way", ["register_model", "a subclass's own register_model"])
+def test_a_server_is_mounted_however_it_takes_the_model(tmp_path, way):
+    import kserve
+
+    from kserve_llm import LLMModel
+
+    class OwnRegistry(kserve.ModelServer):
+        def register_model(self, model, name=None):
+            self.registered_models.update(model, name)
+
+    model = LLMModel("taken", tmp_path)
+    model.engine = False  # nothing is to load
+    if way == "register_model":
+        (server := kserve.ModelServer()).register_model(model)
+    else:
+        (server := OwnRegistry())._register_and_check_atleast_one_model_is_ready([model])  # the first step of `start`
+    assert server.registered_models.get_model("taken") is model
+    assert type(server._serve).__module__ == "kserve_llm.host.server"
+
+
 def test_the_package_imports_lazily():
     program = """
         import sys, kserve_llm
