@@ -12,7 +12,7 @@ from kserve_llm.kernels.base import LowRankWeights, Segments
 from kserve_llm.kernels.cpu.arena import Arena
 from kserve_llm.kernels.cpu.native import FLOAT32, INT32, TYPES, Library, Op, address, double, rows, segment_words
 from kserve_llm.kernels.reference import Linear, LowRank
-from kserve_llm.kernels.weight import Weight
+from kserve_llm.kernels.weight import FLOAT, INT8, Weight
 
 _QUANTIZED_LAYOUTS, _FIRST_FACTOR_FORMAT = {"int8": 3}, 4  # see csrc/ops/matrix.h
 _PARTS, _PART_WORDS = 3, 12  # see csrc/ops/low_rank.h
@@ -32,6 +32,8 @@ class PackedLinear(Linear):
     """A matrix in the order that the C++ matmul reads. The library does the rounding, after it rotates int8 rows."""
 
     def __init__(self, library: Library, arena: Arena, weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> None:
+        if weight.format not in (FLOAT, INT8):  # the library rounds only in these two ways
+            weight = weight.stored(torch.device("cpu"), torch.float32)
         floats = weight.widen().to("cpu", dtype).contiguous()
         self.out_features, self.in_features = shape = _matrix_shape("weight", floats)
         if 0 in shape:

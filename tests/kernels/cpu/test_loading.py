@@ -13,6 +13,7 @@ from kserve_llm.errors import StartupError
 from kserve_llm.kernels import select
 from kserve_llm.kernels.cpu.backend import CpuKernels
 from kserve_llm.kernels.cpu.native import Op
+from kserve_llm.kernels.weight import FORMATS, Format
 from tests.support.cpu_kernels import NATIVE, load
 
 pytestmark = pytest.mark.skipif(not NATIVE, reason="needs AVX2")
@@ -24,6 +25,15 @@ def test_auto_takes_the_best_that_the_processor_has(caplog):
     assert kernels.batch_invariant
     assert kernels.captures
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_a_new_format_on_an_existing_layout_passes_the_start_up_check(monkeypatch):
+    def three_levels(floats):
+        scales = floats.abs().amax(dim=1).float()
+        return (floats / scales[:, None]).round().to(torch.int8), scales
+
+    monkeypatch.setitem(FORMATS, "ternary", Format("int8", 1.0, 1, 4, three_levels))
+    assert select.select_kernels("auto", torch.device("cpu"), torch.bfloat16).name == NATIVE[0]
 
 
 def old_processor(patch, folder):
