@@ -35,22 +35,36 @@ class RepositoryEntry(ResponseSchema):
     """Why it is unavailable. Empty when it is ready."""
 
 
+class RepositoryParameters(RequestSchema):
+    """The options of a load or an unload."""
+
+    unload_dependents: bool = False
+    """tritonclient always sends it. Nothing depends on an adapter."""
+
+
 class RepositoryRequest(RequestSchema):
     """The body of a load or an unload, which may be left out."""
 
-    parameters: dict[Literal["unload_dependents"], bool] | None = None
-    """tritonclient always sends `unload_dependents`. Nothing depends on an adapter."""
+    parameters: RepositoryParameters | None = None
+    """Options, which change nothing."""
 
 
-class RepositoryResponse(ResponseSchema):
-    """The adapter is in memory, or leaves it once its requests have finished. A failure is an error."""
+class LoadResponse(ResponseSchema):
+    """The adapter is in memory."""
 
     name: str
     """The name that was asked for."""
-    load: bool = False
-    """True after a load."""
-    unload: bool = False
-    """True after an unload."""
+    load: bool
+    """Always true: a failure is an error."""
+
+
+class UnloadResponse(ResponseSchema):
+    """The adapter leaves memory once its requests have finished."""
+
+    name: str
+    """The name that was asked for."""
+    unload: bool
+    """Always true: a failure is an error."""
 
 
 class UnloadLoraRequest(RequestSchema):
@@ -122,18 +136,18 @@ async def _index(call: Call) -> list[RepositoryEntry]:
     return await repository_index(call.catalog, (await _optional_body(call, RepositoryIndexRequest)).ready)
 
 
-async def _load(call: Call) -> RepositoryResponse:
+async def _load(call: Call) -> LoadResponse:
     """Bring an adapter into memory."""
     await _optional_body(call, RepositoryRequest)
     await load_adapter(call.catalog, call.path["name"])
-    return RepositoryResponse(name=call.path["name"], load=True)
+    return LoadResponse(name=call.path["name"], load=True)
 
 
-async def _unload(call: Call) -> RepositoryResponse:
+async def _unload(call: Call) -> UnloadResponse:
     """Take an adapter out of memory."""
     await _optional_body(call, RepositoryRequest)
     await unload_adapter(call.catalog, call.path["name"])
-    return RepositoryResponse(name=call.path["name"], unload=True)
+    return UnloadResponse(name=call.path["name"], unload=True)
 
 
 async def _load_lora(call: Call) -> Response:
@@ -155,8 +169,8 @@ async def _unload_lora(call: Call) -> Response:
 
 ROUTES = [
     V2.post(["/v2/repository/index"], _index, RepositoryIndexRequest | None, list[RepositoryEntry]),
-    V2.post(["/v2/repository/models/{name:path}/load"], _load, RepositoryRequest | None, RepositoryResponse),
-    V2.post(["/v2/repository/models/{name:path}/unload"], _unload, RepositoryRequest | None, RepositoryResponse),
+    V2.post(["/v2/repository/models/{name:path}/load"], _load, RepositoryRequest | None, LoadResponse),
+    V2.post(["/v2/repository/models/{name:path}/unload"], _unload, RepositoryRequest | None, UnloadResponse),
     OPENAI.post(under_v1("/load_lora_adapter"), _load_lora, LoadLoraRequest, str),
     OPENAI.post(under_v1("/unload_lora_adapter"), _unload_lora, UnloadLoraRequest, str),
 ]

@@ -19,6 +19,22 @@ def test_openapi_is_up_to_date():
     assert stored == fresh, "run: python -m kserve_llm.api.openapi openapi"
 
 
+@pytest.mark.parametrize(
+    ("name", "required"),
+    [
+        ("ServerLive", ["live", "status"]),
+        ("ServerReady", ["ready"]),
+        ("ModelReady", ["ready", "name"]),
+        ("LoadResponse", ["name", "load"]),
+        ("UnloadResponse", ["name", "unload"]),
+    ],
+)
+def test_each_v2_answer_is_described_with_the_fields_that_it_has(name, required):
+    """Generated clients take their classes from these."""
+    schema = json.loads((ROOT / "openapi/v2.json").read_text())["components"]["schemas"][name]
+    assert list(schema["properties"]) == schema["required"] == required
+
+
 @pytest.mark.parametrize("file", DOCUMENTS, ids=lambda file: file.name)
 def test_every_field_is_described(file):
     schemas = json.loads(file.read_text())["components"]["schemas"]

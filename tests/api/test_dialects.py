@@ -58,6 +58,11 @@ def test_json_in_a_string_is_held_to_the_depth_of_a_body(tiny_server, path, fiel
     assert (next(iter(fields)) in response.text, "--max_json_depth" in response.text) == (True, True)
 
 
+def test_null_means_not_set_in_a_repository_request(full_server):
+    body = {"parameters": {"unload_dependents": None}}
+    assert httpx.post(f"{full_server.url}/v2/repository/models/pirate/unload", json=body, timeout=120).is_success
+
+
 def test_deep_json_in_the_strings_that_one_dialect_has(tiny_server):
     assert "--max_json_depth" in ask(tiny_server, "/v2/models/tiny/generate", sampling_parameters=DEEP).text
     text = {"format": {"type": "json_schema", "schema": DEEP}}

@@ -207,9 +207,9 @@ def _of_a_model(suffix: str) -> list[str]:
 
 
 ROUTES = [
-    V2.get(["/v2/health/live", "/"], live, schemas.Health),
-    V2.get(["/v2/health/ready"], ready, schemas.Health),
-    V2.get(_of_a_model("/ready"), model_ready, schemas.Health),
+    V2.get(["/v2/health/live", "/"], live, schemas.ServerLive),
+    V2.get(["/v2/health/ready"], ready, schemas.ServerReady),
+    V2.get(_of_a_model("/ready"), model_ready, schemas.ModelReady),
     V2.get(_of_a_model("/config"), model_config, dict[str, Any]),
     V2.get(_of_a_model(""), metadata, schemas.ModelMetadata),
     V2.post(_of_a_model("/generate"), generate, schemas.GenerateRequest, schemas.GenerateResponse),

@@ -240,14 +240,24 @@ class ModelMetadata(ResponseSchema):
     """Its outputs."""
 
 
-class Health(ResponseSchema):
-    """The answer to a probe that passes. One that fails has the status 503."""
+class ServerLive(ResponseSchema):
+    """No engine has died or hung."""
 
-    live: bool = True
-    """From the liveness probe: no engine has died or hung."""
-    status: str = "alive"
-    """From the liveness probe, for V1 clients."""
-    ready: bool = True
-    """From the readiness probes: requests are being accepted."""
-    name: str = ""
-    """From a model's readiness probe: the model."""
+    live: bool
+    """Always true. Otherwise the status is 503."""
+    status: str
+    """Always alive, for V1 clients."""
+
+
+class ServerReady(ResponseSchema):
+    """Requests are being accepted."""
+
+    ready: bool
+    """Always true. Otherwise the status is 503."""
+
+
+class ModelReady(ServerReady):
+    """The model accepts requests."""
+
+    name: str
+    """The model's name."""
