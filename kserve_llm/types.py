@@ -58,6 +58,8 @@ class Job:
     processors: tuple[ProcessorSpec, ...] = ()
     adapter: str | None = None  # an `AdapterSpec.key`
     cache_salt: str = ""
+    eos_token_ids: frozenset[int] | None = None  # an adapter's own, in place of the model's
+    bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the reply must not hold
 
 
 class ScoredToken(NamedTuple):

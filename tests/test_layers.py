@@ -14,7 +14,7 @@ LEAVES = SHARED | {"storage", "system"}
 MAY_IMPORT = {
     **dict.fromkeys(LEAVES, SHARED),
     "kernels": LEAVES,
-    "sampling": LEAVES | {"kernels"},
+    "sampling": LEAVES | {"kernels", "runtime"},
     "models": LEAVES | {"kernels"},
     "runtime": LEAVES | {"kernels", "models"},
     "engine": LEAVES | {"kernels", "models", "runtime", "sampling"},

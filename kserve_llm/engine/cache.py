@@ -1,8 +1,9 @@
 """The KV cache as the scheduler sees it: what fits, and what is already there."""
 
 from array import array
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from hashlib import sha256
 from itertools import takewhile
 
@@ -27,12 +28,15 @@ class BlockPool:
     def free(self) -> int:
         return self.size - len(self._holders)
 
+    def __contains__(self, digest: bytes) -> bool:
+        return digest in self._block_of
+
     def find(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks of the longest prefix that is cached."""
         return [self._block_of[digest] for digest in takewhile(self._block_of.__contains__, hashes)]
 
-    def free_beside(self, blocks: list[int]) -> int:
-        return self.free - sum(block in self._idle for block in blocks)
+    def idle_among(self, blocks: list[int]) -> int:
+        return sum(block in self._idle for block in blocks)
 
     def share(self, sequence: Sequence, blocks: list[int]) -> None:
         self.tables[sequence] = array("i", blocks)
@@ -67,6 +71,16 @@ class BlockPool:
                     self._blank.append(block)
 
 
+@dataclass(slots=True)
+class _Progress:
+    """What the manager remembers of a sequence, so that no step goes over its whole context again."""
+
+    hashes: list[bytes] = field(default_factory=list)
+    known: int = 0  # leading blocks that others can find; while it waits, that it found when it last looked
+    reported: int = 0  # blocks that the runner was told of
+    needed: int = 0  # while it waits: the free blocks that it would have taken when it was last refused
+
+
 class CacheManager:
     """Gives each group of layers a pool of blocks, and each running sequence a block table in every group."""
 
@@ -74,63 +88,77 @@ class CacheManager:
         # Where a group's blocks only count memory, no prefix can be shared and no token taken back.
         self.paged = all(group.paged for group in info.cache_groups)
         self._pools = [BlockPool(info.num_blocks) for _ in info.cache_groups]
+        self._tables = self._pools[0].tables  # every group's are as long, and today's networks have one group
         self._on_release = on_release
-        self._registered: dict[Sequence, int] = {}  # how many of a running sequence's blocks others can find
-        self._hashes: dict[Sequence, list[bytes]] = {}
+        self._progress = defaultdict[Sequence, _Progress](_Progress)
 
     @property
     def used_blocks(self) -> int:
         return max(pool.size - pool.free for pool in self._pools)
 
-    def block_table(self, sequence: Sequence) -> "array[int]":
-        return self._pools[0].tables[sequence]
+    def report_blocks(self, sequence: Sequence) -> tuple[int, "array[int]"]:
+        """How many of a running sequence's blocks were reported before, and the others."""
+        progress, table = self._progress[sequence], self._tables[sequence]
+        old, progress.reported = progress.reported, len(table)
+        return old, table[old:]
 
     def next_block(self, sequence: Sequence) -> bytes | None:
         """What a running sequence will add to the cache next, as a name that `waits_for` knows."""
-        index = self._registered[sequence]
-        known = self.paged and index < len(sequence.tokens) // BLOCK_SIZE
-        return self._block_hashes(sequence, index + 1)[index] if known else None
+        index = self._progress[sequence].known
+        full = self.paged and index < len(sequence.tokens) // BLOCK_SIZE
+        return self._block_hashes(sequence, index + 1)[index] if full else None
 
     def waits_for(self, sequence: Sequence, coming: set[bytes | None]) -> bool:
         """Whether the first block that a waiting sequence misses is among those that others are computing."""
-        count, _ = self._longest_hit(sequence)
-        return count < self._reusable(sequence) and self._hashes[sequence][count] in coming
+        progress, most = self._progress[sequence], self._reusable(sequence)
+        hashes = self._block_hashes(sequence, most)
+        while progress.known < most and all(hashes[progress.known] in pool for pool in self._pools):
+            progress.known += 1
+        return progress.known < most and hashes[progress.known] in coming
 
     def admit(self, sequence: Sequence, spare: int) -> int | None:
         """Make room for all its tokens, and say how many are cached. None unless `spare` blocks would be left."""
-        (count, hits), blocks = self._longest_hit(sequence), _blocks_for(sequence.length)
-        if any(blocks - len(hit) + spare > pool.free_beside(hit) for pool, hit in hits.items()):
+        progress, most = self._progress[sequence], self._reusable(sequence)
+        free = min(pool.free for pool in self._pools)
+        if progress.needed + spare > free:
+            return None
+        hits = {pool: pool.find(self._block_hashes(sequence, most)[:most]) for pool in self._pools}
+        progress.known = count = min(map(len, hits.values()))
+        idle = max(pool.idle_among(hit[:count]) for pool, hit in hits.items())
+        progress.needed = _blocks_for(sequence.length) - count + idle
+        if progress.needed + spare > free:
             return None
         for pool, hit in hits.items():
-            pool.share(sequence, hit)
-        self._registered[sequence] = count
+            pool.share(sequence, hit[:count])
         self.grow(sequence, sequence.length)
         return count * BLOCK_SIZE
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """Make room for this many tokens of a running sequence, if they fit."""
-        missing = _blocks_for(tokens) - len(self.block_table(sequence))
-        if missing > 0 and any(missing > pool.free for pool in self._pools):
+        missing = _blocks_for(tokens) - len(self._tables[sequence])
+        if missing <= 0:
+            return True
+        if any(missing > pool.free for pool in self._pools):
             return False
-        for _ in range(missing):
-            for pool in self._pools:
+        for pool in self._pools:
+            for _ in range(missing):
                 pool.allocate(sequence)
         return True
 
     def register(self, sequence: Sequence, tokens: int) -> None:
         """Let others find the full blocks among its first `tokens`, which are computed and accepted."""
-        full = min(tokens, sequence.computed) // BLOCK_SIZE
-        if self.paged and full > self._registered.get(sequence, full):
+        progress, full = self._progress[sequence], min(tokens, sequence.computed) // BLOCK_SIZE
+        if full > progress.known and self.paged:
             hashes = self._block_hashes(sequence, full)
             for pool in self._pools:
-                for index in range(self._registered[sequence], full):
+                for index in range(progress.known, full):
                     pool.register(pool.tables[sequence][index], hashes[index])
-            self._registered[sequence] = full
+            progress.known = full
 
     def release(self, sequence: Sequence) -> None:
         """The sequence ended, running or waiting, or was preempted."""
-        self._hashes.pop(sequence, None)
-        if self._registered.pop(sequence, None) is not None:
+        self._progress.pop(sequence, None)
+        if sequence in self._tables:
             for pool in self._pools:
                 pool.release(sequence)
             self._on_release(sequence.job.id)
@@ -138,16 +166,9 @@ class CacheManager:
     def _reusable(self, sequence: Sequence) -> int:
         return sequence.skippable_tokens // BLOCK_SIZE if self.paged else 0
 
-    def _longest_hit(self, sequence: Sequence) -> tuple[int, dict[BlockPool, list[int]]]:
-        """The length in blocks of the longest prefix that every group holds, and each group's blocks of it."""
-        most = self._reusable(sequence)
-        hits = {pool: pool.find(self._block_hashes(sequence, most)[:most]) for pool in self._pools}
-        count = min(map(len, hits.values()))
-        return count, {pool: hit[:count] for pool, hit in hits.items()}
-
     def _block_hashes(self, sequence: Sequence, count: int) -> list[bytes]:
         """At least `count` blocks' hashes. Each covers all that the block's keys and values depend on."""
-        hashes, job = self._hashes.setdefault(sequence, []), sequence.job
+        hashes, job = self._progress[sequence].hashes, sequence.job
         for index in range(len(hashes), count):
             root = (job.cache_salt, job.adapter, sequence.long_rope)
             parent = hashes[-1] if hashes else sha256(ascii(root).encode()).digest()

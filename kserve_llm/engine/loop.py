@@ -17,14 +17,14 @@ from kserve_llm.engine.speculate import Drafter
 from kserve_llm.errors import GenerationFailed, is_out_of_memory
 from kserve_llm.models.batch import Batch, BatchEntry
 from kserve_llm.runtime.base import Runner
+from kserve_llm.sampling.gpu import GpuSampler
 from kserve_llm.sampling.grammar import Grammars
 from kserve_llm.sampling.processors import Processors
-from kserve_llm.sampling.rows import Row, upload
-from kserve_llm.sampling.sampler import Scores, sample, score
+from kserve_llm.sampling.rows import Row
+from kserve_llm.sampling.sampler import SCORED_AT_ONCE, Sampler, Scores, score
 from kserve_llm.types import FinishReason, Job, Output, ScoredToken, Stats
 
 logger = logging.getLogger(__name__)
-_SCORED_AT_ONCE = 64  # rows of prompt logits, which bounds their memory
 _NO_TOKEN = "no token could be drawn: the logits held NaN, or every token was ruled out"
 _Masks = dict[Sequence, Future[NDArray[np.int32]]]
 
@@ -36,6 +36,7 @@ class _InFlightStep:
     chunks: list[ScheduledChunk]
     rows: dict[Sequence, list[Row]] = field(default_factory=dict)
     scores: Scores | None = None
+    prompt_scores: dict[Sequence, list[Scores]] = field(default_factory=dict)
 
 
 class Engine:
@@ -50,6 +51,7 @@ class Engine:
         self.scheduler = Scheduler(info, self._stats, self._cache)
         self.config = config
         self._run_ahead = self._cache.paged and (info.device != "cpu" if run_ahead is None else run_ahead)
+        self._sampler = Sampler(runner.local, self._run_ahead) if info.device == "cpu" else GpuSampler(runner.local)
         self.grammars = Grammars(info.folder, info.vocab_size, info.eos_token_ids, config.trust_remote_code)
         self._processors = Processors(config.logits_processors, info.folder, config.trust_remote_code)
         self._mask_threads = ThreadPoolExecutor(min(info.threads, 8), "masks")
@@ -71,7 +73,7 @@ class Engine:
         return stats
 
     def submit(self, jobs: list[Job]) -> None:
-        sequences = [Sequence(job, self.info.rope_switch) for job in jobs]
+        sequences = [Sequence(job, self.info) for job in jobs]
         self.scheduler.add(sequences)
         for sequence in sequences:
             job = sequence.job
@@ -110,20 +112,17 @@ class Engine:
         try:
             if chunks:
                 self._run(chunks)
-            if not (chunks and self._run_ahead) or any(map(self._needs_last_token, self.scheduler.running)):
+            if not (chunks and self._run_ahead):
                 self._collect()
         except Exception as error:
             self._abandon(chunks, error)
         outputs, self._outputs = self._outputs, []
         return outputs
 
-    def _needs_last_token(self, sequence: Sequence) -> bool:
-        return sequence.processors is not None or (sequence.drafter is not None and bool(sequence.drafter.draft(1)))
-
     def _run(self, chunks: list[ScheduledChunk]) -> None:
         self._stats.steps += 1
         before = self._in_flight
-        batch = Batch.build([*map(self._entry, chunks)], before.scores.tokens if before and before.scores else None)
+        batch = Batch.build([*map(self._entry, chunks)])
         masks = {} if before else self._start_masks(chunks)
         states = self.runner.forward(batch)
         if before:  # the device is busy now, so this is the time for the host's work
@@ -134,11 +133,11 @@ class Engine:
     def _entry(self, chunk: ScheduledChunk) -> BatchEntry:
         """Its scored rows are its unscored prompt positions, then its last token and its draft."""
         sequence, job, row = chunk.sequence, chunk.sequence.job, chunk.sequence.pending_row
-        tokens = [*sequence.tokens[chunk.start : chunk.end], *chunk.draft] if row is None else [-1 - row]
-        scored = [position - chunk.start for position in chunk.unscored]
+        tokens = (sequence.tokens[chunk.start : chunk.end].tolist() if row is None else [-1 - row]) + chunk.draft
+        scored = [position - chunk.start for position in chunk.unscored] if sequence.prompt_scores is not None else []
         scored += range(len(tokens) - len(chunk.draft) - chunk.samples, len(tokens))
-        blocks = self._cache.block_table(sequence)
-        return BatchEntry(job.id, tokens, chunk.start, blocks, scored, job.adapter, sequence.long_rope)
+        old, new = self._cache.report_blocks(sequence)
+        return BatchEntry(job.id, tokens, chunk.start, new, scored, job.adapter, sequence.long_rope, sequence.slot, old)
 
     def _start_masks(self, chunks: list[ScheduledChunk]) -> _Masks:
         return {
@@ -148,24 +147,22 @@ class Engine:
         }
 
     def _sample(self, chunks: list[ScheduledChunk], states: Tensor, masks: _Masks) -> None:
-        step, picked, adapters, offset = _InFlightStep(chunks), list[int](), list[str | None](), 0
+        step, every_row, offset = _InFlightStep(chunks), list[Row](), 0
+        self._in_flight = step
         for chunk in chunks:
             sequence = chunk.sequence
-            if positions := chunk.unscored:
-                self._score_prompt(sequence, positions, states[offset : offset + len(positions)])
+            if sequence.prompt_scores is not None and (positions := chunk.unscored):
+                step.prompt_scores[sequence] = self._score_prompt(sequence, positions, states[offset:])
                 offset += len(positions)
-            if chunk.samples and (rows := self._rows(chunk, masks)):
-                step.rows[sequence], sequence.pending_row = rows, len(picked)
-                picked += range(offset, offset + len(rows))
-                adapters += [sequence.job.adapter] * len(rows)
+            if chunk.samples and (rows := self._rows(chunk, masks, offset)):
+                step.rows[sequence] = rows
+                sequence.pending_row, sequence.pending_draft = len(every_row), chunk.draft[: len(rows) - 1]
+                every_row += rows
             offset += chunk.samples + len(chunk.draft)
-        self._in_flight = step
-        if picked:
-            states = states if len(picked) == len(states) else states[upload(picked, np.int64, states.device)]
-            every_row = [row for rows in step.rows.values() for row in rows]
-            step.scores = sample(self.runner.logits(states, adapters), every_row, self.info.eos_token_ids)
+        if every_row:
+            step.scores = self._sampler.sample(states, every_row)
 
-    def _rows(self, chunk: ScheduledChunk, masks: _Masks) -> list[Row]:
+    def _rows(self, chunk: ScheduledChunk, masks: _Masks, first_state: int) -> list[Row]:
         """One for the next token, and one after each draft token that the grammar allows."""
         sequence = chunk.sequence
         if sequence.done:
@@ -175,29 +172,30 @@ class Engine:
         except Exception as error:
             self._fail(sequence, error)
             return []
-        job, position, processors = sequence.job, sequence.generated, sequence.processors
-        return [
-            Row(job.sampling, job.choice, position + ahead, sequence.history, chunk.draft[:ahead], mask, processors)
-            for ahead, mask in enumerate(allowed)
-        ]
+        return sequence.rows(chunk.draft, allowed, first_state)
 
-    def _score_prompt(self, sequence: Sequence, positions: range, states: Tensor) -> None:
-        assert sequence.prompt_scores is not None
-        for first in range(0, len(positions), _SCORED_AT_ONCE):
-            part = states[first : first + _SCORED_AT_ONCE]
-            logits = self.runner.logits(part, [sequence.job.adapter] * len(part))
-            following = sequence.tokens[positions[first] + 1 : positions[first] + 1 + len(part)]
-            for scored in score(logits, following, sequence.sampling.prompt_logprobs or 0).result():
-                if scored is None:
-                    return self._fail(sequence, GenerationFailed(_NO_TOKEN))
-                sequence.prompt_scores.append(scored)
+    def _score_prompt(self, sequence: Sequence, positions: range, states: Tensor) -> list[Scores]:
+        parts = []
+        for first in range(0, len(positions), SCORED_AT_ONCE):
+            own = positions[first : first + SCORED_AT_ONCE]
+            logits = self.runner.logits(states[first : first + len(own)], [sequence.job.adapter] * len(own))
+            following = sequence.tokens[own.start + 1 : own.stop + 1]
+            parts.append(score(logits, following, sequence.sampling.prompt_logprobs or 0))
+        return parts
 
     def _collect(self) -> None:
+        """Wait for the step in flight, and take in its results."""
         step = self._in_flight
         if step is None:
             return
         results = step.scores.result() if step.scores else []
+        prompts = {one: [each for part in parts for each in part.result()] for one, parts in step.prompt_scores.items()}
         self._in_flight = None
+        for sequence, scores in prompts.items():
+            if None in scores:
+                self._fail(sequence, GenerationFailed(_NO_TOKEN))
+            elif sequence.prompt_scores is not None:
+                sequence.prompt_scores += filter(None, scores)
         for chunk in step.chunks:
             sequence = chunk.sequence
             if sequence.done:
@@ -208,7 +206,8 @@ class Engine:
                     self._end(sequence, Output(sequence.job.id, [], FinishReason.LENGTH, start=sequence.start))
                 continue
             assert sequence.pending_row is not None
-            rows, first, sequence.pending_row = step.rows[sequence], sequence.pending_row, None
+            rows, first = step.rows[sequence], sequence.pending_row
+            sequence.pending_row, sequence.pending_draft = None, []
             try:
                 self._accept(chunk, rows, results[first : first + len(rows)])
             except Exception as error:
@@ -221,22 +220,23 @@ class Engine:
             if row.error is not None or scored is None:
                 raise GenerationFailed(row.error or _NO_TOKEN)
             accepted.append(scored)
-            finish = sequence.accept(scored.id, self.info.eos_token_ids)
+            finish = sequence.accept(scored.id)
             if finish is not None or chunk.draft[ahead : ahead + 1] != [scored.id]:
                 break
         if chunk.draft:
             self._stats.drafted_tokens += len(chunk.draft)
             self._stats.accepted_draft_tokens += len(accepted) - 1
-            sequence.computed += len(accepted) - 1
+            if sequence.slot is not None:  # else it was preempted while the step ran
+                sequence.computed += len(accepted) - 1
         self._cache.register(sequence, len(sequence.tokens) - 1)
         output = Output(sequence.job.id, accepted, finish, start=start)
         if finish is not None:
             return self._end(sequence, output)
         self._outputs.append(output)
         if sequence.drafter is not None:
-            spare = self.scheduler.cheap_rows // max(1, len(self.scheduler.running)) - 1
-            forced = sequence.matcher.result().forced() if spare > 0 and sequence.matcher is not None else []
-            sequence.drafter.look_ahead(sequence.tokens, forced, spare)
+            most = self.scheduler.longest_draft(len(self.scheduler.running))
+            forced = sequence.matcher.result().forced() if most > 0 and sequence.matcher is not None else []
+            sequence.drafter.look_ahead(sequence.tokens, forced, most)
 
     def _end(self, sequence: Sequence, output: Output) -> None:
         if not sequence.done:

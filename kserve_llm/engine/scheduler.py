@@ -7,12 +7,16 @@ from itertools import islice
 
 from kserve_llm.engine.cache import CacheManager
 from kserve_llm.engine.sequence import Sequence
+from kserve_llm.kernels.sampling import MAX_DRAFT, MAX_DRAFT_ROWS
 from kserve_llm.types import ModelInfo, Start, Stats
 
 
 @dataclass(slots=True)
 class ScheduledChunk:
-    """The positions of one sequence that a step computes. Its draft follows `end`."""
+    """The positions of one sequence that a step computes. Its draft follows `end`.
+
+    Behind a pending draft, the device moves them on by as many of its tokens as were accepted.
+    """
 
     sequence: Sequence
     start: int
@@ -36,11 +40,12 @@ class Scheduler:
         self.waiting: list[Sequence] = []  # by priority
         self._info, self._stats, self._cache = info, stats, cache
         self._priority = 0  # the highest value that was admitted
+        self._free_slots = list(reversed(range(info.max_num_seqs)))
         on_cpu = info.device == "cpu"
         # A CPU is as efficient on a short chunk, and every running stream waits for it.
         self._chunk_beside_streams = max(1, info.max_num_batched_tokens // (4 if on_cpu else 1))
         # Up to about this many rows a step waits for memory, so that drafts are nearly free.
-        self.cheap_rows = min(10 if on_cpu else 64, info.max_num_batched_tokens)
+        self._cheap_rows = min(10 if on_cpu else MAX_DRAFT_ROWS, info.max_num_batched_tokens)
 
     def add(self, sequences: list[Sequence]) -> None:
         """One request's sequences. They take turns with later requests, and do not hold the queue."""
@@ -50,8 +55,14 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         sequence.done = True
-        (self.running if sequence.running else self.waiting).remove(sequence)
-        self._cache.release(sequence)
+        if sequence.slot is None:
+            self.waiting.remove(sequence)
+            self._cache.release(sequence)
+        else:
+            self._evict(sequence)
+
+    def longest_draft(self, sequences: int) -> int:
+        return min(MAX_DRAFT, self._cheap_rows // max(1, sequences) - 1)
 
     def schedule(self) -> list[ScheduledChunk]:
         preemptions = self._stats.preemptions
@@ -77,14 +88,14 @@ class Scheduler:
                 continue
             if sequence.needs_long_rope != sequence.long_rope:
                 self._preempt(sequence)
-            while sequence.running and not self._cache.grow(sequence, length):
+            while sequence.slot is not None and not self._cache.grow(sequence, length + len(sequence.pending_draft)):
                 self._preempt(self.running[-1])
-            if sequence.running:
+            if sequence.slot is not None:
                 chunks.append(ScheduledChunk(sequence, length - 1, length, True))
         return chunks
 
     def _admit(self) -> None:
-        seats = self._info.max_num_seqs - len(self.running)
+        seats = len(self._free_slots)
         if not (self.waiting and seats):
             return
         coming = set(map(self._cache.next_block, self.running))
@@ -97,7 +108,7 @@ class Scheduler:
             self.waiting.remove(sequence)
             self.running.append(sequence)
             self._priority = max(self._priority, sequence.priority)
-            sequence.running, sequence.computed = True, cached
+            sequence.slot, sequence.computed = self._free_slots.pop(), cached
             if sequence.start is None:  # not after a preemption
                 sequence.start = Start(time.monotonic() - sequence.submitted, cached, sequence.prompt_scores)
                 self._stats.prefix_queried_tokens += sequence.prompt_length
@@ -128,20 +139,29 @@ class Scheduler:
         ]
 
     def _draft(self, chunks: list[ScheduledChunk]) -> None:
-        spare = self.cheap_rows // max(1, len(chunks)) - 1
-        for chunk in chunks if spare > 0 else ():
+        most = self.longest_draft(len(chunks))
+        for chunk in chunks if most > 0 else ():
             sequence = chunk.sequence
-            if sequence.drafter is not None and sequence.pending_row is None:
-                draft = sequence.drafter.draft(min(spare, sequence.room_for_drafts))
-                if draft and self._cache.grow(sequence, chunk.end + len(draft)):
+            if sequence.drafter is not None:
+                in_flight = None if sequence.pending_row is None else sequence.pending_draft
+                draft = sequence.drafter.draft(min(most, sequence.room_for_drafts), in_flight)
+                if draft and self._cache.grow(sequence, chunk.end + len(sequence.pending_draft) + len(draft)):
                     chunk.draft = draft
 
     def _preempt(self, sequence: Sequence) -> None:
         self._stats.preemptions += 1
+        self._evict(sequence)
+        sequence.computed, sequence.long_rope = 0, sequence.needs_long_rope
+        if sequence.history is not None:
+            sequence.history.on_device = False
+        self._enqueue(sequence)
+
+    def _evict(self, sequence: Sequence) -> None:
+        assert sequence.slot is not None
         self.running.remove(sequence)
         self._cache.release(sequence)
-        sequence.running, sequence.computed, sequence.long_rope = False, 0, sequence.needs_long_rope
-        self._enqueue(sequence)
+        self._free_slots.append(sequence.slot)
+        sequence.slot = None
 
     def _enqueue(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=lambda each: (each.priority, each.job.id))

@@ -2,42 +2,52 @@
 
 import time
 from array import array
+from collections.abc import Iterable
 from concurrent.futures import Future
+
+import numpy as np
+from numpy.typing import NDArray
 
 from kserve_llm.engine.speculate import Drafter
 from kserve_llm.sampling.grammar import GrammarMatcher
 from kserve_llm.sampling.processors import ProcessorList
-from kserve_llm.sampling.rows import History
-from kserve_llm.types import FinishReason, Job, ScoredToken, Start
+from kserve_llm.sampling.rows import BadWords, History, Row
+from kserve_llm.types import FinishReason, Job, ModelInfo, ScoredToken, Start
 
 
 class Sequence:
     """A job's tokens and state. Some tokens are known and fewer are computed, and steps close the gap."""
 
-    def __init__(self, job: Job, rope_switch: int | None) -> None:
+    def __init__(self, job: Job, info: ModelInfo) -> None:
         self.job, self.sampling = job, job.sampling
         self.tokens = array("i", job.prompt)
         self.prompt_length = len(job.prompt)
-        self.pending_row: int | None = None  # its latest token's place among those that the host has yet to read
-        self.computed = 0
+        # A step in flight may have sampled for it: from this row on, one token and up to all of that step's draft.
+        self.pending_row: int | None = None
+        self.pending_draft: list[int] = []
+        self.computed = 0  # without the pending draft
         self.priority = 0  # its place in the queue, lowest first
-        self.running = self.done = False
-        self.long_rope = rope_switch is not None and self.prompt_length > rope_switch
+        self.slot: int | None = None  # while it runs: its row in the device's tables
+        self.done = False
+        self._rope_switch = info.rope_switch
+        self.long_rope = self.needs_long_rope
 
         sampling = job.sampling
         penalized = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
         self.history = History(job.prompt) if penalized else None
+        self._eos_token_ids = info.eos_token_ids if job.eos_token_ids is None else job.eos_token_ids
+        self._bad_words = BadWords(job.bad_words) if job.bad_words else None
         self.matcher: Future[GrammarMatcher] | None = None
         self.processors: ProcessorList | None = None
         self.drafter: Drafter | None = None
         self.prompt_scores: list[ScoredToken] | None = None if sampling.prompt_logprobs is None else []
 
-        self._rope_switch = rope_switch
         self.submitted = time.monotonic()
         self.start: Start | None = None
 
     @property
     def length(self) -> int:
+        """The least that it can be, once the step in flight is read."""
         return len(self.tokens) + (self.pending_row is not None)
 
     @property
@@ -50,10 +60,11 @@ class Sequence:
 
     @property
     def room_for_drafts(self) -> int:
-        room = self.sampling.max_tokens - self.generated - 1
+        """It stops short of LongRoPE's switch, so that `needs_long_rope` never depends on a pending draft."""
+        limit = self.prompt_length + self.sampling.max_tokens
         if self._rope_switch is not None and not self.long_rope:
-            room = min(room, self._rope_switch - self.length)
-        return room
+            limit = min(limit, self._rope_switch)
+        return limit - self.length - len(self.pending_draft) - 1
 
     @property
     def skippable_tokens(self) -> int:
@@ -62,13 +73,27 @@ class Sequence:
             return len(self.prompt_scores)
         return len(self.tokens) - 1
 
-    def accept(self, token: int, eos_token_ids: frozenset[int]) -> FinishReason | None:
+    def rows(self, draft: list[int], masks: Iterable[NDArray[np.int32] | None], first_state: int) -> list[Row]:
+        """A row for each mask: for the next token, and then for the one after each draft token."""
+        assert self.slot is not None
+        job, position, rows = self.job, len(self.tokens) - self.prompt_length, []
+        for ahead, mask in enumerate(masks):
+            row = Row(self.sampling, job.choice, position + ahead, self._eos_token_ids, self.history, draft[:ahead])
+            row.mask, row.processors, row.adapter = mask, self.processors, job.adapter
+            row.slot, row.state = self.slot, first_state + ahead
+            if self._bad_words is not None:
+                reply = self.tokens[max(self.prompt_length, len(self.tokens) - self._bad_words.reach) :]
+                row.banned = self._bad_words.banned_after((*reply, *row.draft))
+            rows.append(row)
+        return rows
+
+    def accept(self, token: int) -> FinishReason | None:
         """Take a sampled token, and say whether it ends the reply."""
         sampling = self.sampling
         self.tokens.append(token)
         if self.processors is not None:
             self.processors.accept(token)
-        if token in eos_token_ids and (self.matcher is not None or not sampling.ignore_eos):
+        if token in self._eos_token_ids and (self.matcher is not None or not sampling.ignore_eos):
             return FinishReason.EOS_TOKEN
         if token in sampling.stop_token_ids:
             return FinishReason.STOP_SEQUENCE

@@ -7,9 +7,6 @@ from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
-
-from kserve_llm.types import BLOCK_SIZE
 
 Ints = NDArray[np.int32]
 
@@ -20,51 +17,60 @@ class BatchEntry(NamedTuple):
     sequence_id: int
     tokens: Sequence[int]
     start: int  # the position of the first of them
-    blocks: Sequence[int]
+    new_blocks: Sequence[int]  # what its block table has gained since its last step
     scored: Sequence[int]  # ascending: the indexes of those whose next token is wanted
     adapter: str | None = None
     long_rope: bool = False  # whether the sequence is longer than `ModelInfo.rope_switch`
+    slot: int | None = None  # the row of the runner's block tables that it keeps; by default, its place in the batch
+    old_blocks: int = 0  # how many blocks that row holds already
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """One step's tokens, flat. Sequence i owns rows `starts[i]` up to `starts[i + 1]`, at least one."""
+    """One step's tokens, flat. Sequence i owns rows `starts[i]` up to `starts[i + 1]`, at least one.
 
-    tokens: Ints  # [tokens]; a negative value -1 - j stands for `sampled[j]`, which the host has not read yet
+    A sequence's first token may be pending: -1 - j stands for row j of the runner's `sampled`, which the host has not
+    read yet. Its positions and length are then given as if no token of the last draft was accepted, and the device
+    adds those that were.
+    """
+
+    tokens: Ints  # [tokens]
     positions: Ints  # [tokens]
-    cache_slots: Ints  # [tokens]
     starts: Ints  # [sequences + 1]
     context_lens: Ints  # [sequences], this step's tokens included
-    block_tables: Ints  # [sequences, most blocks that one of them has]
+    slots: Ints  # [sequences]
+    table_updates: Ints  # [updates, 3]: a slot, an index in its block table, and the block
     long_rope: NDArray[np.bool_]  # [sequences]
     sequence_ids: list[int]
     adapters: list[str | None]  # [sequences]
     scored_rows: Ints
-    sampled: Tensor | None = None  # the step before's tokens, int64 on the device
+
+    @property
+    def has_pending_tokens(self) -> bool:
+        return bool(self.tokens.min() < 0)
 
     @classmethod
-    def build(cls, entries: Sequence[BatchEntry], sampled: Tensor | None = None) -> Self:
-        tokens, scored, bounds = array("i"), array("i"), [0]
-        tables = np.zeros((len(entries), max(len(entry.blocks) for entry in entries)), np.int32)
-        for table, entry in zip(tables, entries, strict=True):
-            scored.extend([len(tokens) + index for index in entry.scored])
+    def build(cls, entries: Sequence[BatchEntry]) -> Self:
+        tokens, scored, updates, slots, bounds = array("i"), array("i"), array("i"), array("i"), [0]
+        for place, entry in enumerate(entries):
+            slots.append(place if entry.slot is None else entry.slot)
+            for index in entry.scored:
+                scored.append(len(tokens) + index)
             tokens.extend(entry.tokens)
             bounds.append(len(tokens))
-            table[: len(entry.blocks)] = entry.blocks
+            for index, block in enumerate(entry.new_blocks, entry.old_blocks):
+                updates.extend((slots[-1], index, block))
         starts = np.array(bounds, np.int32)
-        context_lens = np.array([entry.start + len(entry.tokens) for entry in entries], np.int32)
-        owners = np.repeat(np.arange(len(entries)), np.diff(starts))
-        positions = np.arange(len(tokens), dtype=np.int32) + (context_lens - starts[1:])[owners]
+        counts, firsts = np.diff(starts), np.array([entry.start for entry in entries], np.int32)
         return cls(
             tokens=np.array(tokens, np.int32),
-            positions=positions,
-            cache_slots=tables[owners, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE,
+            positions=np.arange(len(tokens), dtype=np.int32) + np.repeat(firsts - starts[:-1], counts),
             starts=starts,
-            context_lens=context_lens,
-            block_tables=tables,
+            context_lens=firsts + counts,
+            slots=np.array(slots, np.int32),
+            table_updates=np.array(updates, np.int32).reshape(-1, 3),
             long_rope=np.array([entry.long_rope for entry in entries]),
             sequence_ids=[entry.sequence_id for entry in entries],
             adapters=[entry.adapter for entry in entries],
             scored_rows=np.array(scored, np.int32),
-            sampled=sampled,
         )

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from kserve_llm.models.batch import Batch
+from kserve_llm.runtime.runner import LocalRunner
 from kserve_llm.types import AdapterSpec, ModelInfo
 
 
@@ -12,6 +13,7 @@ class Runner(Protocol):
     """A loaded model. Only `prepare_adapter` may be called from another thread than the engine's."""
 
     info: ModelInfo
+    local: LocalRunner  # this process's rank, on whose device the sampler works
 
     def forward(self, batch: Batch) -> Tensor:
         """Fill the cache, and return one state for each scored row. On CUDA this does not wait for the device.

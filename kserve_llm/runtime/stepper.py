@@ -1,8 +1,6 @@
 """Run a batch through a network, by replaying a capture wherever the kernels have them."""
 
 import bisect
-import logging
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,27 +13,25 @@ from kserve_llm.models.batch import Batch, BatchEntry
 from kserve_llm.models.network import Network
 from kserve_llm.models.ranks import Rank
 from kserve_llm.runtime.buffers import InputBuffers, Shape
-from kserve_llm.storage.model import one_line
+from kserve_llm.runtime.graphs import Run, capture_graphs
 from kserve_llm.types import BLOCK_SIZE
 
 if TYPE_CHECKING:
     from kserve_llm.runtime.lora.adapters import Adapters
 
-logger = logging.getLogger(__name__)
-
 _KEPT_SHAPES = 128
-_GRAPH_TOKENS = (1, 2, 4, 8, *range(16, 129, 8), *range(144, 257, 16), *range(288, 513, 32))
-_DRAFT_ROWS = 16  # steps with drafts have graphs too, up to this many rows a sequence
-_DRAFT_TOKENS = (2, 4, 8, 16, 32, 64, 128)
+# The sizes that steps are padded to for a graph: those with one token a sequence, and those with drafts or prompts.
+_DECODE_TOKENS = (1, 2, 4, 8, *range(16, 129, 8), *range(144, 257, 16), *range(288, 513, 32))
+_MIXED_TOKENS = (2, 4, 8, 16, 24, 32, 48, *range(64, 513, 32))
 
 
-class _Capture:
-    """The buffers that steps of one shape share, and their replay once it is recorded."""
+class _Views:
+    """The parts of the buffers that steps of one shape use, and on a CPU their tape once it is recorded."""
 
     def __init__(self, shape: Shape, hidden: Tensor, buffers: InputBuffers) -> None:
         self.hidden = self.result = hidden[: shape.tokens]
-        self.inputs = buffers.inputs(shape)
-        self.replay: Callable[[], None] | None = None
+        self.inputs, self.derive_inputs = buffers.inputs(shape)
+        self.tape: Run | None = None
 
 
 class Stepper:
@@ -53,105 +49,119 @@ class Stepper:
         max_model_len: int,
     ) -> None:
         network.allocate(blocks, max_tokens, max_model_len)
-        self._network, self._kernels, self._adapters = network, kernels, adapters
+        self._network, self.kernels, self._adapters = network, kernels, adapters
         self._blocks, self._max_tokens, self._max_sequences = blocks, max_tokens, max_sequences
         self._buffers = InputBuffers(max_tokens, max_sequences, max_model_len, kernels.device)
         self._hidden = torch.zeros(
             max_tokens, network.hidden_size, dtype=kernels.activation_dtype, device=kernels.device
         )
-        self._recent: LRUCache[Shape, _Capture] = LRUCache(_KEPT_SHAPES)
-        self._captures_recent = False
-        self._graphs: dict[Shape, _Capture] = {}
-        self._decode_shapes: list[Shape] = []
-        self._draft_shapes: list[Shape] = []
+        self._recent: LRUCache[Shape, _Views] = LRUCache(_KEPT_SHAPES)
+        self._records_tapes = False
+        self._graphs: dict[Shape, Run] = {}
+        self._decode_shapes = self._padded(_DECODE_TOKENS, min(max_sequences, max_tokens), mixed=False)
+        self._mixed_shapes = self._padded(_MIXED_TOKENS, max_tokens, mixed=True)
+        self.sampled = self._buffers.sampled
+        self.graph_states: Tensor | None = None  # where every graph leaves its scored rows
 
     def start_capturing(self, rank: Rank) -> None:
         """Graphs are costly to make, so a few padded shapes are made now. A CPU's tapes are made as shapes come."""
-        kernels = self._kernels
+        kernels = self.kernels
         if self._network.path != "fused" or not rank.all_reduce_min(kernels.captures, kernels.device):
             return
         if not kernels.name.startswith("triton"):
-            self._captures_recent = rank.count == 1  # a tape cannot hold an all-reduce
+            self._records_tapes = rank.count == 1  # a tape cannot hold an all-reduce
             return
-        try:
-            fault = self._capture_graphs()
-        except RuntimeError as error:
-            fault = one_line(error)
-        if not rank.all_reduce_min(fault is None, kernels.device):
-            logger.warning("CUDA GRAPHS ARE OFF, so decoding is slower: %s", fault or "they failed on another rank")
-            self._graphs, self._decode_shapes, self._draft_shapes = {}, [], []
+        shapes = sorted({*self._decode_shapes, *self._mixed_shapes}, reverse=True)
+        self.graph_states = torch.zeros_like(self._hidden[: shapes[0].tokens])
+        self._graphs = capture_graphs(kernels, "the model", shapes, self._prepare_graph, self._replays_faithfully, rank)
+        if not self._graphs:
+            self.graph_states = None
 
     def forward(self, batch: Batch) -> Tensor:
-        shape, capture = self._choose(batch)
-        slots = [self._adapters.slot(key) for key in batch.adapters] if self._adapters else -1
-        self._buffers.fill(batch, slots, shape)
-        if self._captures_recent and capture.replay is None:  # recording costs no more than the calls of a plain run
-            self._record(capture, batch)
-        states = self._run(capture, batch, capture.replay)
-        scored = len(batch.scored_rows)
-        if scored == len(batch.tokens):
-            return states[:scored]
-        return states.index_select(0, self._buffers.scored_rows[:scored])
+        return self._forward(batch, self._choose_shape(batch, padded=bool(self._graphs)), self._graphs)
 
-    def _choose(self, batch: Batch) -> tuple[Shape, _Capture]:
+    def _forward(self, batch: Batch, shape: Shape, graphs: dict[Shape, Run]) -> Tensor:
+        adapters, scored = self._adapters, len(batch.scored_rows)
+        embeds = adapters is not None and adapters.changes_embeddings(batch.adapters)
+        self._buffers.fill(batch, [adapters.slot(key) for key in batch.adapters] if adapters else -1, shape, embeds)
+        if shape in graphs and self.graph_states is not None:
+            if embeds:
+                self._embed(self._views(shape), batch)
+            graphs[shape]()
+            return self.graph_states[:scored]
+        views = self._views(shape)
+        states = self._run_tape(views, batch) if self._records_tapes else self._run_plainly(views, batch)
+        return states if scored == len(states) else states.index_select(0, self._buffers.scored_rows[:scored])
+
+    def _padded(self, sizes: tuple[int, ...], most: int, *, mixed: bool) -> list[Shape]:
+        fitting = sorted({min(size, most) for size in sizes})
+        return [Shape(size, min(size, self._max_sequences), size if mixed else 1) for size in fitting]
+
+    def _choose_shape(self, batch: Batch, padded: bool) -> Shape:
         count, sequences = len(batch.tokens), len(batch.context_lens)
-        max_rows = count - sequences + 1  # a bound will do for a tape, and lets more steps share it
-        if max_rows > 1 and not self._captures_recent:
-            max_rows = int(np.diff(batch.starts).max())
-        padded = self._decode_shapes if max_rows == 1 else self._draft_shapes if max_rows <= _DRAFT_ROWS else []
-        if padded and count <= padded[-1].tokens:
-            shape = padded[bisect.bisect_left(padded, (count,))]
-            return shape, self._graphs[shape]
-        shape = Shape(count, sequences, max_rows)
-        if shape not in self._recent:
-            self._recent[shape] = _Capture(shape, self._hidden, self._buffers)
-        return shape, self._recent[shape]
+        shapes = self._decode_shapes if count == sequences else self._mixed_shapes
+        if padded and count <= shapes[-1].tokens:
+            return shapes[bisect.bisect_left(shapes, (count,))]
+        # A bound on a sequence's rows will do for a tape, and lets more steps share it.
+        max_rows = count - sequences + 1 if self._records_tapes else int(np.diff(batch.starts).max())
+        return Shape(count, sequences, max_rows)
 
-    def _run(self, capture: _Capture, batch: Batch, replay: Callable[[], None] | None) -> Tensor:
-        self._network.embed(capture.inputs.tokens, capture.hidden)
+    def _views(self, shape: Shape) -> _Views:
+        if shape not in self._recent:
+            self._recent[shape] = _Views(shape, self._hidden, self._buffers)
+        return self._recent[shape]
+
+    def _embed(self, views: _Views, batch: Batch) -> None:
+        views.derive_inputs()
+        self._network.embed(views.inputs.tokens, views.hidden)
         if self._adapters:
             count = len(batch.tokens)
-            self._adapters.adjust_embeddings(batch, capture.inputs.tokens[:count], capture.hidden[:count])
-        if replay is None:
-            return self._network.run(capture.hidden, capture.inputs, batch)
-        replay()
-        return capture.result
+            self._adapters.adjust_embeddings(batch, views.inputs.tokens[:count], views.hidden[:count])
 
-    def _record(self, capture: _Capture, batch: Batch) -> None:
+    def _run_plainly(self, views: _Views, batch: Batch) -> Tensor:
+        self._embed(views, batch)
+        return self._network.run(views.hidden, views.inputs, batch)
+
+    def _run_tape(self, views: _Views, batch: Batch) -> Tensor:
         def run() -> None:
-            capture.result = self._network.run(capture.hidden, capture.inputs, batch)
+            views.result = self._network.run(views.hidden, views.inputs, batch)
 
-        capture.replay = self._kernels.capture(run)
+        if views.tape is None:  # recording costs no more than the calls of a plain run, but it may be one
+            views.derive_inputs()
+            views.tape = self.kernels.capture(run)
+        self._embed(views, batch)
+        views.tape()
+        return views.result
 
-    def _capture_graphs(self) -> str | None:
-        """Returns what is wrong with them, if anything."""
-
-        def shapes(sizes: tuple[int, ...], most: int, max_rows: int) -> list[Shape]:
-            fitting = sorted({min(size, most) for size in sizes})
-            return [Shape(size, min(size, self._max_sequences), max_rows) for size in fitting]
-
-        self._decode_shapes = shapes(_GRAPH_TOKENS, min(self._max_sequences, self._max_tokens), 1)
-        self._draft_shapes = shapes(_DRAFT_TOKENS, self._max_tokens, _DRAFT_ROWS)
+    def _prepare_graph(self, shape: Shape) -> Run:
+        """A graph holds the whole pass, from the integers that the host sent to the scored rows' states."""
+        network, buffers, views, states = self._network, self._buffers, self._views(shape), self.graph_states
+        assert states is not None
         batch = probe_batch([1], self._blocks)
-        for shape in sorted(self._decode_shapes + self._draft_shapes, reverse=True):  # the largest sizes the pool
-            self._graphs[shape] = _Capture(shape, self._hidden, self._buffers)
-            self._buffers.fill(batch, -1, shape)
-            self._record(self._graphs[shape], batch)
+        buffers.fill(batch, -1, shape)
 
-        # Other inputs than the capture saw, so that a graph which froze one of them is caught.
-        most = min(3, self._max_tokens)
-        decoding, drafting = [1] * min(most, self._max_sequences, self._blocks), [most]
-        same = [self._replays_faithfully(lengths) for lengths in (decoding, drafting)]  # all ranks run both
-        return None if all(same) else "a replay differs from a plain run"
+        def run() -> None:
+            views.derive_inputs()
+            if self._adapters:  # one that changes the embeddings has done so before the replay
+                plain = torch.empty_like(views.hidden)
+                network.embed(views.inputs.tokens, plain)
+                torch.where(buffers.embedded, views.hidden, plain, out=views.hidden)
+            else:
+                network.embed(views.inputs.tokens, views.hidden)
+            result = network.run(views.hidden, views.inputs, batch)
+            torch.index_select(result, 0, buffers.scored_rows[: shape.tokens], out=states[: shape.tokens])
 
-    def _replays_faithfully(self, lengths: list[int]) -> bool:
-        batch = probe_batch(lengths, self._blocks, first_token=self._network.vocab_size // 2)
-        shape, capture = self._choose(batch)
-        self._buffers.fill(batch, -1, shape)
-        replayed, plain = (
-            self._run(capture, batch, way)[: sum(lengths)].float().clone() for way in (capture.replay, None)
-        )
-        return bool((replayed - plain).norm() <= 0.01 * plain.norm())
+        return run
+
+    def _replays_faithfully(self, graphs: dict[Shape, Run]) -> bool:
+        """On other inputs than the capture saw, so that a graph which froze one of them is caught."""
+        most, same = min(3, self._max_tokens), []
+        for lengths in ([1] * min(most, self._max_sequences, self._blocks), [most]):  # every rank must run both
+            batch = probe_batch(lengths, self._blocks, first_token=self._network.vocab_size // 2)
+            shape = self._choose_shape(batch, padded=True)
+            replayed, plain = (self._forward(batch, shape, way).float().clone() for way in (graphs, {}))
+            same.append(bool((replayed - plain).norm() <= 0.01 * plain.norm()))
+        return all(same)
 
 
 def probe_batch(lengths: list[int], blocks: int, first_token: int = 0) -> Batch:

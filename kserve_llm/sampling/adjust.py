@@ -10,36 +10,31 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kserve_llm.errors import GenerationFailed
-from kserve_llm.sampling.rows import Row, upload
+from kserve_llm.runtime.upload import upload
+from kserve_llm.sampling.rows import Row
 
 _Entries = list[tuple[int, Any, Any]]  # a row, its tokens, and a value for all of them or for each
 
 
-def adjust(logits: Tensor, rows: Sequence[Row], eos_token_ids: frozenset[int]) -> None:
-    """In place. Masks come last, so that nothing can bring back a token that a grammar forbids."""
+def adjust(logits: Tensor, rows: Sequence[Row]) -> None:
+    """In place, on a CPU. Masks come last, so that nothing can bring back a token that a grammar forbids."""
+    _penalize(logits, rows)
+    customize(logits, rows)
+    if masks := grammar_masks(rows):
+        _mask(logits, masks)
+
+
+def _penalize(logits: Tensor, rows: Sequence[Row]) -> None:
     factors: _Entries = []
     penalties: _Entries = []
-    biases: _Entries = []
-    bans: _Entries = []
-    masks: dict[int, NDArray[np.int32]] = {}
     for index, row in enumerate(rows):
-        sampling = row.sampling
         if row.history is not None:
+            sampling = row.sampling
             reply = row.history.reply + Counter(row.draft) if row.draft else row.history.reply
             tokens, counts = _array(reply), _array(reply.values())
             if sampling.repetition_penalty != 1:  # a token that is listed twice gets the same result twice
                 factors.append((index, np.concatenate((row.history.prompt, tokens)), sampling.repetition_penalty))
             penalties.append((index, tokens, counts * sampling.frequency_penalty + sampling.presence_penalty))
-        if sampling.logit_bias:
-            biases.append((index, _array(sampling.logit_bias), list(sampling.logit_bias.values())))
-        early = row.position < sampling.min_tokens
-        banned = sampling.stop_token_ids if early else frozenset()
-        if row.mask is not None:
-            # Only EOS ends a grammar, so there `ignore_eos` can put the end off, but not pass it.
-            masks[index] = _without(row.mask, banned | eos_token_ids) if early or sampling.ignore_eos else row.mask
-        elif early:
-            bans.append((index, _array(banned if sampling.ignore_eos else banned | eos_token_ids), -np.inf))
-
     flat = logits.view(-1)
     if factors:
         where, factor = _flatten(factors, logits)
@@ -48,6 +43,26 @@ def adjust(logits: Tensor, rows: Sequence[Row], eos_token_ids: frozenset[int]) -
     if penalties:
         where, penalty = _flatten(penalties, logits)
         flat[where] -= penalty
+
+
+def is_custom(row: Row) -> bool:
+    """Whether `customize` may change the row."""
+    return bool(row.sampling.logit_bias or row.processors or row.banned or row.position < row.sampling.min_tokens)
+
+
+def customize(logits: Tensor, rows: Sequence[Row]) -> None:
+    """What few requests ask for, on any device: biases, processors, then bans."""
+    biases: _Entries = []
+    bans: _Entries = []
+    for index, row in enumerate(rows):
+        sampling, banned = row.sampling, row.banned
+        if sampling.logit_bias:
+            biases.append((index, _array(sampling.logit_bias), list(sampling.logit_bias.values())))
+        if row.position < sampling.min_tokens and row.mask is None:
+            banned |= sampling.stop_token_ids | (frozenset() if sampling.ignore_eos else row.eos_token_ids)
+        if banned:
+            bans.append((index, _array(banned), -np.inf))
+    flat = logits.view(-1)
     if biases:
         where, bias = _flatten(biases, logits)
         flat[where] += bias
@@ -60,8 +75,19 @@ def adjust(logits: Tensor, rows: Sequence[Row], eos_token_ids: frozenset[int]) -
     if bans:
         where, ban = _flatten(bans, logits)
         flat[where] = ban
-    if masks:
-        _mask(logits, masks)
+
+
+def grammar_masks(rows: Sequence[Row]) -> dict[int, NDArray[np.int32]]:
+    """The masks by row, less the tokens that would end a reply too soon."""
+    masks = {}
+    for index, row in enumerate(rows):
+        if row.mask is None:
+            continue
+        if row.position < row.sampling.min_tokens:
+            masks[index] = _without(row.mask, row.sampling.stop_token_ids | row.eos_token_ids)
+        else:  # only EOS ends a grammar, so there `ignore_eos` can put the end off, but not pass it
+            masks[index] = _without(row.mask, row.eos_token_ids) if row.sampling.ignore_eos else row.mask
+    return masks
 
 
 def _array(values: Iterable[int]) -> NDArray[np.int64]:

@@ -1,6 +1,7 @@
 """The draw. A row's token depends on its logits, its settings and (seed, choice, position), and on nothing else.
 
-Probabilities are summed as integers, whose sums come out the same in any order and so in any batch.
+Probabilities are summed as integers, whose sums come out the same in any order and so in any batch. A GPU
+comes here only for typical_p: `kernels/sampling.py` has its draw.
 """
 
 from collections import defaultdict
@@ -12,7 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kserve_llm.parameters import Sampling
-from kserve_llm.sampling.rows import Row, upload
+from kserve_llm.runtime.upload import upload
+from kserve_llm.sampling.rows import Row
 
 _ONE = 2.0**40
 _GREEDY_BELOW = 1e-5
@@ -57,8 +59,12 @@ def draw(logits: Tensor, rows: Sequence[Row]) -> Tensor:
     return tokens
 
 
+def is_greedy(sampling: Sampling) -> bool:
+    return sampling.temperature < _GREEDY_BELOW or sampling.top_k == 1 or sampling.top_p == 0
+
+
 def _width(sampling: Sampling, logits: Tensor) -> int:
-    if sampling.temperature < _GREEDY_BELOW or sampling.top_k == 1 or sampling.top_p == 0:
+    if is_greedy(sampling):
         return _GREEDY
     if sampling.top_k:
         return next((width for width in _WIDTHS if sampling.top_k <= width), logits.shape[1])
@@ -70,7 +76,7 @@ def _width(sampling: Sampling, logits: Tensor) -> int:
 
 def _draw_alike(logits: Tensor, rows: Sequence[Row], width: int) -> Tensor:
     if width == _GREEDY:
-        return logits.argmax(-1) if logits.is_cuda else torch.from_numpy(logits.numpy().argmax(-1))
+        return torch.from_numpy(logits.numpy().argmax(-1))
     vocabulary, settings = logits.shape[1], [row.sampling for row in rows]
     table = [(each.temperature, each.top_k or vocabulary, each.top_p, each.min_p, each.typical_p) for each in settings]
     columns = upload(np.column_stack((table, uniforms(rows))), np.float64, logits.device).T[:, :, None]

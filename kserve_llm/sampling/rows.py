@@ -1,14 +1,11 @@
-"""What the sampler is told about each row of logits, and how small arrays reach the device."""
+"""What the sampler is told about each row of logits."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from kserve_llm.parameters import Sampling
 from kserve_llm.sampling.processors import ProcessorList
@@ -20,6 +17,22 @@ class History:
     def __init__(self, prompt: Sequence[int]) -> None:
         self.prompt = np.unique(prompt)
         self.reply: Counter[int] = Counter()
+        self.on_device = False  # whether a GPU holds these counts in the sequence's slot, and keeps them up
+
+
+class BadWords:
+    """Runs of tokens that a reply must not hold. A run's last token is banned wherever the rest has just come."""
+
+    def __init__(self, words: Iterable[tuple[int, ...]]) -> None:
+        self._endings = defaultdict[tuple[int, ...], set[int]](set)
+        for word in words:
+            self._endings[word[:-1]].add(word[-1])
+        self._lengths = set(map(len, self._endings))
+        self.reach = max(self._lengths)  # how many of the reply's last tokens matter
+
+    def banned_after(self, reply: tuple[int, ...]) -> frozenset[int]:
+        tails = (reply[len(reply) - length :] for length in self._lengths if length <= len(reply))
+        return frozenset().union(*(self._endings.get(tail, ()) for tail in tails))
 
 
 @dataclass(slots=True)
@@ -29,14 +42,13 @@ class Row:
     sampling: Sampling
     choice: int
     position: int  # in the reply
+    eos_token_ids: frozenset[int]
     history: History | None = None
-    draft: Sequence[int] = ()  # tokens taken to come between the history and this row
+    draft: Sequence[int] = ()  # tokens taken to come between the history and this row; the rows before it sample them
     mask: NDArray[np.int32] | None = None  # a grammar's, one bit a token
     processors: ProcessorList | None = None
+    banned: frozenset[int] = frozenset()
+    adapter: str | None = None
+    slot: int = 0  # its sequence's
+    state: int = 0  # its place in the forward pass's result
     error: str | None = None  # set where a processor fails
-
-
-def upload(values: Any, dtype: type[np.generic], device: torch.device) -> Tensor:
-    """Pinned, so that the copy does not wait for the forward pass ahead of it."""
-    tensor = torch.from_numpy(np.asarray(values, dtype))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -138,7 +139,44 @@ def test_running_ahead_starts_a_step_before_the_last_token_is_read(tiny_model, m
     assert_matches_transformers(tiny_model, [1, 9], reply)
 
 
-def test_drafts_save_steps_where_they_hit_and_stop_where_they_miss(engine):
+def test_drafts_run_ahead_too(tiny_model, monkeypatch):
+    engine, fed = load_engine(tiny_model, True), []
+    forward = engine.runner.forward
+    monkeypatch.setattr(engine.runner, "forward", lambda batch: fed.append(batch.tokens.tolist()) or forward(batch))
+    engine.generate([job(0, [1], 200, logit_bias={30: 100.0})])
+    assert [tokens[0] for tokens in fed] == [1] + [-1] * (len(fed) - 1)
+    assert fed.count([-1] + [30] * 9) > 10
+
+
+@pytest.mark.parametrize("run_ahead", [False, True])
+def test_a_reply_holds_no_bad_word_even_where_a_draft_does(tiny_model, run_ahead):
+    engine = load_engine(tiny_model, run_ahead)
+    looping = job(0, [1, *[30] * 4], 120, logit_bias={30: 100.0, 31: 50.0})
+    (reply,) = engine.generate([replace(looping, bad_words=((30,) * 6,))])
+    assert [token.id for token in reply] == [30, 30, 30, 30, 30, 31] * 20  # the prompt does not count
+    assert engine.stats().accepted_draft_tokens > 30
+
+
+def test_a_job_may_bring_its_own_end_tokens(engine):
+    ending = job(0, [1], 9, ignore_eos=False, min_tokens=2, logit_bias={30: 100.0, EOS: 50.0})
+    (reply,) = engine.generate([replace(ending, eos_token_ids=frozenset({30}))])
+    assert [token.id for token in reply] == [EOS, EOS, 30]
+
+
+@pytest.mark.parametrize("run_ahead", [False, True])
+def test_drafts_stop_short_of_the_switch_to_long_rope(tmp_path, run_ahead):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    folder = save_tiny_model(tmp_path, "phi3", original_max_position_embeddings=60, rope_parameters=rope)
+    engines = load_engine(folder, run_ahead), load_engine(folder, speculation=False)
+    jobs = [job(0, prompt(length), 60, logit_bias={30: 100.0}) for length in (5, 8, 11)]
+    drafted, plain = ([token.logprob for each in jobs for token in engine.generate([each])[0]] for engine in engines)
+    assert drafted == pytest.approx(plain, abs=1e-4)
+    assert (engines[0].stats().preemptions, engines[0].stats().accepted_draft_tokens > 90) == (3, True)
+
+
+@pytest.mark.parametrize("run_ahead", [False, True])
+def test_drafts_save_steps_where_they_hit_and_stop_where_they_miss(tiny_model, run_ahead):
+    engine = load_engine(tiny_model, run_ahead)
     engine.generate([job(0, [1], 200, logit_bias={30: 100.0})])
     hitting = engine.stats()
     assert hitting.steps < 50

@@ -4,13 +4,17 @@ import logging
 import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from kserve_llm.errors import InvalidRequest
+from kserve_llm.errors import InvalidRequest, StartupError
 from kserve_llm.kernels.reference import Kernels
 from kserve_llm.runtime import loader, stepper
+from kserve_llm.runtime.graphs import capture_graphs
 from kserve_llm.types import AdapterSpec
 from tests.support.runner import largest_error, load, make_batch, random_prompts, reference_logprobs, runner_logprobs
 from tests.support.shared import ROOT
@@ -67,11 +71,11 @@ def test_only_scored_rows_come_back(tiny_model, expected):
 def test_tokens_that_the_host_has_not_seen_come_from_the_last_draw(tiny_model, expected):
     runner = load(tiny_model)
     first, second = PROMPTS[1], PROMPTS[3]
-    runner.forward(make_batch([(0, first[:5], 0, [0]), (1, second[:3], 0, [1])]))
-    sampled = torch.tensor([second[3], 7, first[5]])
-    batch = make_batch([(0, [-3], 5, [0]), (1, [-1, second[4]], 3, [1])], sampled=sampled)
+    runner.forward(make_batch([(0, first[:5], 0, [0]), (1, [*second[:17], 7, 7], 0, [1, 2])]))
+    runner.sampled[:3] = torch.tensor([[second[17], 3], [7, 0], [first[5], 0]])  # three of five drafts were accepted
+    batch = make_batch([(0, [-3], 5, [0]), (1, [-1, second[18]], 14, [1, 2])])
     logprobs = runner.logits(runner.forward(batch), [None] * 3).log_softmax(-1)
-    assert largest_error(logprobs, [expected[1][5], expected[3][3], expected[3][4]]) < 1e-4
+    assert largest_error(logprobs, [expected[1][5], expected[3][17], expected[3][18]]) < 1e-4
 
 
 def test_a_cpu_captures_each_shape_and_keeps_the_latest(load_on, expected, monkeypatch):
@@ -98,7 +102,7 @@ def test_graphs_replay_padded_buckets(load_on, expected, chunk):
     assert largest_error(runner_logprobs(runner, PROMPTS, chunk=chunk), expected) < 1e-4
     assert kernels.replays >= 3
     assert kernels.captured == captured
-    assert (kernels.shapes == buckets) == (chunk < 16)
+    assert kernels.shapes == buckets
 
 
 @pytest.mark.parametrize("fault", ["differs", "raises"])
@@ -115,6 +119,50 @@ def test_graphs_that_fail_their_check_are_not_used(load_on, expected, caplog, fa
         runner = load_on(kernels, max_num_seqs=8)
     assert "CUDA GRAPHS ARE OFF" in caplog.text
     assert largest_error(runner_logprobs(runner, PROMPTS), expected) < 1e-4
+
+
+@pytest.mark.parametrize("phase", ["warm-up", "recording"])
+def test_a_capture_that_fails_on_one_rank_hangs_no_other(phase):
+    """Two threads stand for the ranks. An all-reduce fails if the other rank is in another one, or has exited."""
+    meeting, posted = threading.Barrier(2, timeout=60), {}
+
+    def all_reduce(index, name, value=0):
+        posted[index] = name, value
+        meeting.wait()
+        names, values = zip(*posted.values(), strict=True)
+        meeting.wait()
+        assert names == (name, name), "the ranks wait in different all-reduces"
+        return min(values)
+
+    def start(index):
+        recording = False
+
+        def run(key):
+            if (index, key, recording) == (1, "second", phase == "recording"):
+                raise RuntimeError("out of luck")
+            if not recording:
+                all_reduce(index, key)
+
+        def capture(work):
+            nonlocal recording
+            for recording in (False, True):  # noqa: B007
+                work()
+            return work
+
+        rank = SimpleNamespace(index=index, count=2, all_reduce_min=lambda vote, _: all_reduce(index, "vote", vote))
+        kernels = SimpleNamespace(capture=capture, captures=True, device=None)
+        try:
+            return capture_graphs(kernels, "", ["first", "second", "third"], lambda key: lambda: run(key), bool, rank)
+        except (StartupError, threading.BrokenBarrierError) as error:
+            meeting.abort()  # as a rank's exit ends the others
+            return str(error)
+
+    with ThreadPoolExecutor(2) as ranks:
+        outcomes = list(ranks.map(start, range(2)))
+    if phase == "recording":
+        assert outcomes == [{}, {}]
+    else:
+        assert outcomes[1] == "rank 1 failed in a trial step: out of luck"
 
 
 @pytest.mark.slow

@@ -6,10 +6,11 @@ import pytest
 import torch
 import transformers
 
+from kserve_llm.kernels import sampling as twins
 from kserve_llm.parameters import Sampling
 from kserve_llm.sampling.adjust import adjust
 from kserve_llm.sampling.draw import draw, top, uniforms
-from kserve_llm.sampling.rows import History, Row
+from kserve_llm.sampling.rows import BadWords, History, Row
 from kserve_llm.sampling.sampler import sample
 from kserve_llm.types import LOGPROB_FLOOR
 
@@ -17,7 +18,7 @@ EOS = frozenset({2})
 
 
 def row(position=0, choice=0, mask=None, history=None, draft=(), **settings):
-    return Row(Sampling(max_tokens=9, **settings), choice, position, history, draft, mask)
+    return Row(Sampling(max_tokens=9, **settings), choice, position, EOS, history, draft, mask)
 
 
 def bitmask(allowed, size):
@@ -33,6 +34,13 @@ def transformers_probabilities(logits, temperature, top_k=0, top_p=1.0, min_p=0.
     steps += [transformers.MinPLogitsWarper(min_p)] if min_p else []
     steps += [transformers.TypicalLogitsWarper(typical_p)] if typical_p < 1 else []
     return transformers.LogitsProcessorList(steps)(None, logits[None])[0].softmax(-1)
+
+
+def draw_as_a_gpu(logits, rows):
+    settings = [(each.temperature, each.top_k, each.top_p, each.min_p) for each in (one.sampling for one in rows)]
+    tokens = torch.empty(len(rows), dtype=torch.int64)
+    twins.draw(logits, torch.tensor(np.column_stack((settings, uniforms(rows)))), None, tokens)
+    return tokens
 
 
 @pytest.mark.parametrize(
@@ -53,11 +61,13 @@ def transformers_probabilities(logits, temperature, top_k=0, top_p=1.0, min_p=0.
 def test_draws_follow_the_distribution_of_transformers(settings):
     logits, count = torch.randn(1500, generator=torch.Generator().manual_seed(1)) * 3, 3000
     expected = transformers_probabilities(logits, **settings)
-    tokens = draw(logits.repeat(count, 1), [row(position, seed=7, **settings) for position in range(count)])
-    assert expected[tokens].min() > 0
-    order = logits.argsort(descending=True)
-    gap = (torch.bincount(tokens, minlength=1500) / count - expected)[order].cumsum(0).abs().max()
-    assert gap < 1.63 / count**0.5  # Kolmogorov-Smirnov, at 1%
+    rows = [row(position, seed=7, **settings) for position in range(count)]
+    for way in [draw] if "typical_p" in settings else [draw, draw_as_a_gpu]:
+        tokens = way(logits.repeat(count, 1), rows)
+        assert expected[tokens].min() > 0
+        order = logits.argsort(descending=True)
+        gap = (torch.bincount(tokens, minlength=1500) / count - expected)[order].cumsum(0).abs().max()
+        assert gap < 1.63 / count**0.5  # Kolmogorov-Smirnov, at 1%
 
 
 def test_a_row_gives_the_same_bits_alone_and_in_any_batch():
@@ -76,8 +86,8 @@ def test_a_row_gives_the_same_bits_alone_and_in_any_batch():
         )
         for _ in logits
     ]
-    alone = [sample(logits[index : index + 1].clone(), [each], EOS).result()[0] for index, each in enumerate(rows)]
-    assert sample(logits.clone(), rows, EOS).result() == alone
+    alone = [sample(logits[index : index + 1].clone(), [each]).result()[0] for index, each in enumerate(rows)]
+    assert sample(logits.clone(), rows).result() == alone
 
 
 def test_every_part_of_the_key_changes_the_draw():
@@ -99,14 +109,19 @@ def test_penalties_count_the_prompt_the_reply_and_the_draft():
     history.reply = Counter({1: 1, 3: 2})
     logits = torch.tensor([[2.0, -2.0, 1.0, 4.0, 6.0]])
     settings = {"repetition_penalty": 2, "presence_penalty": 0.5, "frequency_penalty": 0.25, "logit_bias": {2: 3.0}}
-    adjust(logits, [row(history=history, draft=[4], **settings)], EOS)
+    adjust(logits, [row(history=history, draft=[4], **settings)])
     assert logits.tolist() == [[1.0, -4.75, 4.0, 1.0, 2.25]]
+
+
+def test_a_bad_words_last_token_is_banned_only_after_the_rest():
+    words = BadWords([(5,), (1, 2), (1, 3), (4, 1, 6)])
+    assert [words.banned_after(reply) for reply in [(), (1,), (4, 1), (1, 4)]] == [{5}, {2, 3, 5}, {2, 3, 5, 6}, {5}]
 
 
 def test_min_tokens_puts_off_every_way_to_end():
     logits = torch.tensor([0.0, 1.0, 9.0, 8.0]).repeat(2, 1)
     rows = [row(position, min_tokens=3, stop_token_ids=frozenset({3})) for position in (2, 3)]
-    assert [each.id for each in sample(logits, rows, EOS).result()] == [1, 2]
+    assert [each.id for each in sample(logits, rows).result()] == [1, 2]
 
 
 def test_a_mask_beats_a_bias_and_min_tokens_and_leaves_logprobs_alone():
@@ -118,7 +133,7 @@ def test_a_mask_beats_a_bias_and_min_tokens_and_leaves_logprobs_alone():
         row(mask=bitmask([1, 2], 70), min_tokens=5),
         row(mask=bitmask([2], 70), min_tokens=5),
     ]
-    results = sample(logits, rows, EOS).result()
+    results = sample(logits, rows).result()
     assert [(each.id, each.logprob) for each in results] == [(token, expected[token].item()) for token in (33, 1, 2)]
     assert results[0].top[0] == (69, expected[69].item())
     assert results[0].top[-1] == (5, LOGPROB_FLOOR)
@@ -129,4 +144,4 @@ def test_a_row_with_no_token_to_draw_fails_alone(settings):
     logits = torch.randn(3, 2048)
     logits[0, 7] = torch.nan
     rows = [row(**settings), row(mask=bitmask([], 2048), **settings), row(**settings)]
-    assert [each is None for each in sample(logits, rows, EOS).result()] == [True, True, False]
+    assert [each is None for each in sample(logits, rows).result()] == [True, True, False]

@@ -20,7 +20,7 @@ def random_prompts(lengths, vocab_size=300, seed=0):
     return [[generator.randrange(4, vocab_size) for _ in range(length)] for length in lengths]
 
 
-def make_batch(pieces, *, long_rope=None, adapters=None, scored_rows=None, sampled=None):
+def make_batch(pieces, *, long_rope=None, adapters=None, scored_rows=None):
     """Each piece is (sequence id, its new tokens, their first position, its blocks). By default every row is scored."""
     entries, row = [], 0
     for index, (sequence_id, tokens, first, blocks) in enumerate(pieces):
@@ -28,7 +28,7 @@ def make_batch(pieces, *, long_rope=None, adapters=None, scored_rows=None, sampl
         adapter, long = adapters and adapters[index], bool(long_rope and long_rope[index])
         entries.append(BatchEntry(sequence_id, tokens, first, blocks, scored, adapter, long))
         row += len(tokens)
-    return Batch.build(entries, sampled)
+    return Batch.build(entries)
 
 
 def runner_logprobs(runner, prompts, *, chunk=24, decode=3, adapters=None):

@@ -10,6 +10,7 @@ from kserve_llm.kernels.base import Layout, Segments
 from kserve_llm.models.batch import Batch, BatchEntry
 from kserve_llm.models.hf.wrapped import WrappedModel
 from kserve_llm.models.network import Inputs
+from kserve_llm.types import BLOCK_SIZE
 
 Run = Callable[[Tensor, Inputs, Batch], Tensor]
 Plan = Sequence[Sequence[int]]  # for each step, how many tokens each sequence adds
@@ -53,7 +54,8 @@ class Probe:
     def _step(self, run: Run, batch: Batch) -> Tensor:
         moved = self._on_device
         segments = Segments(moved(batch.starts), moved([-1] * len(batch.adapters)), int(np.diff(batch.starts).max()))
-        layout = Layout(segments, moved(batch.cache_slots), moved(batch.context_lens), moved(batch.block_tables))
+        cache_slots = np.repeat(batch.slots, np.diff(batch.starts)) * BLOCK_SIZE + batch.positions  # a block each
+        layout = Layout(segments, moved(cache_slots), moved(batch.context_lens), moved(batch.slots[:, None]))
         inputs = Inputs(moved(batch.tokens), moved(batch.positions), moved(batch.positions), layout)
         kernels = self._wrapped.kernels
         hidden = torch.empty(len(batch.tokens), self._wrapped.hidden_size, dtype=kernels.dtype, device=kernels.device)

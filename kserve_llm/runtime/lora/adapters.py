@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from kserve_llm.models.batch import Batch
 from kserve_llm.models.network import Network
 from kserve_llm.runtime.lora.base_weights import BaseWeights
 from kserve_llm.runtime.lora.changes import Factors, read_changes
+from kserve_llm.runtime.upload import upload
 from kserve_llm.types import AdapterSpec
 
 
@@ -141,8 +143,14 @@ class Adapters:
     def slot(self, key: str | None) -> int:
         return self._slots[key]
 
+    def changes_embeddings(self, keys: list[str | None]) -> bool:
+        return not self._embedders.isdisjoint(keys)
+
+    def changes_logits(self, keys: list[str | None]) -> bool:
+        return not self._scorers.isdisjoint(keys)
+
     def adjust_embeddings(self, batch: Batch, tokens: Tensor, hidden: Tensor) -> None:
-        if self._embedders.isdisjoint(batch.adapters):
+        if not self.changes_embeddings(batch.adapters):
             return
         starts, looked_up = batch.starts.tolist(), hidden.new_zeros(len(hidden), self._max_rank)
         for key, (first, last) in zip(batch.adapters, itertools.pairwise(starts), strict=True):
@@ -155,7 +163,7 @@ class Adapters:
         self._embedding(looked_up, hidden, self._segments(batch.adapters, starts))
 
     def adjust_logits(self, states: Tensor, adapters: list[str | None], logits: Tensor) -> None:
-        if self._scorers.isdisjoint(adapters):
+        if not self.changes_logits(adapters):
             return
         keys, starts = [], [0]
         for key, run in itertools.groupby(adapters):
@@ -166,8 +174,7 @@ class Adapters:
         self._head(states, logits, self._segments(keys, starts))
 
     def _segments(self, keys: list[str | None], starts: list[int]) -> Segments:
-        both = torch.tensor([*starts, *map(self.slot, keys)], dtype=torch.int32)
-        both = both.to(self._kernels.device, non_blocking=True)
+        both = upload([*starts, *map(self.slot, keys)], np.int32, self._kernels.device)
         longest = max(last - first for first, last in itertools.pairwise(starts))
         return Segments(both[: len(starts)], both[len(starts) :], longest)
 

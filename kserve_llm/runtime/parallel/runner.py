@@ -54,7 +54,7 @@ class ParallelRunner:
         except BaseException:
             self.close()
             raise
-        self.info = self._local.info
+        self.info = self.local.info
 
     def _start(self, loader: Loader) -> None:
         config = dataclasses.replace(loader.config, model_id=str(loader.folder))
@@ -69,7 +69,7 @@ class ParallelRunner:
             for worker in self._workers:
                 threading.Thread(target=self._watch, args=(worker,), name="rank watch", daemon=True).start()
             loader.rank.join(rendezvous, loader.device)
-            self._local = loader.make_runner(network)
+            self.local = loader.make_runner(network)
             loader.rank.barrier(loader.device)  # no rank needs the rendezvous any more
 
     def _watch(self, worker: _Worker) -> None:
@@ -84,21 +84,20 @@ class ParallelRunner:
             worker.steps.send(call)
 
     def forward(self, batch: Batch) -> Tensor:
-        sampled = batch.sampled if batch.tokens.min() < 0 else None
-        self._broadcast("forward", dataclasses.replace(batch, sampled=None), 0 if sampled is None else len(sampled))
-        if sampled is not None:
-            dist.broadcast(sampled.contiguous(), src=0)
-        return self._local.forward(batch)
+        self._broadcast("forward", batch)
+        if batch.has_pending_tokens:
+            dist.broadcast(self.local.sampled, src=0)
+        return self.local.forward(batch)
 
     def logits(self, states: Tensor, adapters: list[str | None]) -> Tensor:
-        return self._local.logits(states, adapters)
+        return self.local.logits(states, adapters)
 
     def release(self, sequence_id: int) -> None:
         """The fused decoder keeps nothing for a sequence but its blocks."""
 
     def prepare_adapter(self, spec: AdapterSpec) -> tuple[Any, int]:
         with self._preparing:
-            share, nbytes = self._local.prepare_adapter(spec)
+            share, nbytes = self.local.prepare_adapter(spec)
             for worker in self._workers:
                 worker.adapters.send(spec)
             if errors := [error for worker in self._workers if (error := worker.receive(worker.adapters))]:
@@ -108,13 +107,13 @@ class ParallelRunner:
         return share, nbytes
 
     def install_adapter(self, key: str, prepared: Any) -> None:
-        self._local.install_adapter(key, prepared)
+        self.local.install_adapter(key, prepared)
         self._broadcast("install", key)
         for worker in self._workers:  # until it has taken its share, a later `prepare_adapter` could replace that
             worker.receive(worker.steps)
 
     def drop_adapter(self, key: str) -> None:
-        self._local.drop_adapter(key)
+        self.local.drop_adapter(key)
         self._broadcast("drop", key)
 
     def close(self) -> None:

@@ -1,6 +1,5 @@
 """A rank other than 0, as a process of its own. It does what `ParallelRunner` tells it, and dies with it."""
 
-import dataclasses
 import logging
 import os
 import threading
@@ -18,7 +17,6 @@ def main() -> None:
     logging.basicConfig(level=logging.WARNING, format=f"%(levelname)s rank {rank.index}: %(message)s")
 
     # These take seconds, so they come after `attach`.
-    import torch
     import torch.distributed as dist
 
     from kserve_llm.runtime.loader import Loader
@@ -57,11 +55,9 @@ def main() -> None:
     threading.Thread(target=prepare_adapters, daemon=True).start()
     for call in steps:
         match call:
-            case "forward", batch, count:
-                if count:
-                    sampled = torch.empty(count, dtype=torch.int64, device=loader.device)
-                    batch = dataclasses.replace(batch, sampled=sampled)
-                    dist.broadcast(sampled, src=0)
+            case "forward", batch:
+                if batch.has_pending_tokens:
+                    dist.broadcast(runner.sampled, src=0)
                 runner.forward(batch)
             case "install", key:
                 runner.install_adapter(key, prepared.pop(key))

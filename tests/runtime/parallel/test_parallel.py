@@ -52,7 +52,8 @@ def test_two_ranks_match_one(tmp_path, family, settings):
         if two.info.batch_invariant:
             assert torch.equal(runner_logprobs(two, PROMPTS[:1], chunk=7)[0], together[0])
 
-        batch = make_batch([(0, [5, -2], 0, [0])], sampled=torch.tensor([9, 70]))
+        batch = make_batch([(0, [-2, 5], 0, [0])])
+        one.sampled[1, 0] = two.local.sampled[1, 0] = 70  # the other rank must learn it from rank 0
         ours, expected = (runner.logits(runner.forward(batch), [None] * 2) for runner in (two, one))
         assert largest_error(ours, expected) < 1e-4
 

@@ -1,0 +1,60 @@
+"""A GPU's sampler, on the pretend device."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from kserve_llm.kernels.sampling import KERNEL_ROWS, SamplingKernels, sampler_bytes
+from kserve_llm.parameters import Sampling
+from kserve_llm.sampling.rows import History, Row
+from tests.gpu import sampler_checks
+from tests.support.pretend import pretend_gpu
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.pretend
+
+
+@pytest.fixture
+def gpu():
+    with pretend_gpu() as gpu:
+        yield gpu
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr("kserve_llm.kernels.cuda.sampling._BLOCK", 256)
+
+
+def test_the_kernels_equal_their_twins(gpu):
+    sampler_checks.the_kernels_equal_their_twins(9001)
+
+
+@pytest.mark.parametrize("vocabulary", [301, pytest.param(40, marks=pytest.mark.slow)])
+def test_the_draw_equals_its_twin_on_awkward_rows(gpu, small_blocks, vocabulary):
+    sampler_checks.the_draw_equals_its_twin_on_awkward_rows(vocabulary)
+
+
+@pytest.mark.parametrize(("rows", "kernels"), [(14, "triton"), (140, "reference")])
+def test_it_samples_as_a_cpu_does_without_waiting(gpu, rows, kernels):
+    sampler_checks.it_samples_as_a_cpu_does(rows, kernels, gpu.watch())
+
+
+def test_a_broken_kernel_gives_way_to_its_twin(gpu, monkeypatch, caplog):
+    from kserve_llm.kernels.cuda import sampling
+
+    monkeypatch.setattr(sampling, "draw", lambda logits, settings, scratch, out: out.copy_(logits.argmax(-1)))
+    kernels = sampling.load_sampling_kernels(torch.device("cuda"), 100)
+    assert kernels == (sampling.penalize, sampling.mask, SamplingKernels().draw)
+    assert "KERNEL CHECK FAILED: the slow reference replaces draw in sampling" in caplog.text
+
+
+def test_it_holds_no_more_than_sizing_reserves(gpu):
+    vocabulary, sequences = 4096, 160
+    states, before = torch.zeros(sequences, vocabulary, device="cuda"), gpu.allocated
+    sampler = sampler_checks.sampler_of_logits(vocabulary, sequences, "reference")
+    sampling = Sampling(temperature=1.0, typical_p=0.5, top_logprobs=5, repetition_penalty=2.0)
+    row = Row(sampling, 0, 0, frozenset())
+    sampler.sample(states, [replace(row, history=History([1]), slot=at, state=at) for at in range(sequences)]).result()
+    pool = 4 * vocabulary * KERNEL_ROWS  # graphs keep their temporaries apart, and this sampler has no graphs
+    assert 0.8 < (gpu.peak - before + pool) / sampler_bytes(sequences, vocabulary) <= 1
