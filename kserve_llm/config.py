@@ -95,6 +95,7 @@ class Config(EngineConfig):
     )
     chat_template: str | None = _setting(None, "Jinja chat template, or its file, in place of the model's.")
     reply_format: str = _setting("auto", "How the model writes thinking and tool calls. auto asks its template.")
+    allow_control_tokens: bool = _setting(False, "Encode control tokens in users' and tools' text as those tokens.")
     log_text: bool = _setting(False, "Log prompts and outputs.")
     log_json: bool = _setting(False, "Write logs as JSON lines.")
     api_key_file: str | None = _setting(None, "File of API keys, one a line. KSERVE_LLM_API_KEYS adds more.")

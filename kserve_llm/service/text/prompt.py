@@ -1,9 +1,10 @@
 """From a prompt to token ids. Nothing here changes the tokenizer, so any number of threads may share it."""
 
 import contextlib
+import functools
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jinja2
@@ -11,10 +12,12 @@ import jinja2
 from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest, StartupError, excerpt
 from kserve_llm.service.request import Chat, Prompt
+from kserve_llm.service.text.control import ESCAPE, ControlTokens, find_control_tokens, unescape
 from kserve_llm.service.text.detokenize import describe
+from kserve_llm.service.text.formats.base import ReplyFormat
 from kserve_llm.service.text.formats.choose import choose_format
-from kserve_llm.service.text.formats.plan import ReplyPlan, ToolPlan, plan_reply, plan_tools
-from kserve_llm.service.text.messages import template_inputs
+from kserve_llm.service.text.formats.plan import ReplyPlan, plan_reply, plan_tools
+from kserve_llm.service.text.template import ChatTemplate
 from kserve_llm.service.text.vocabulary import Vocabulary
 from kserve_llm.storage.text import text_or_file
 from kserve_llm.storage.tokenizer import read_tokenizer
@@ -53,41 +56,62 @@ def _read_template(setting: str) -> str:
 
 
 class Prompts:
-    """Turns texts and chats into token ids, with one tokenizer and its chat template."""
+    """All that belongs to one tokenizer: its vocabulary, end tokens, chat template and reply format."""
 
-    def __init__(self, tokenizer: Any, config: Config, info: ModelInfo) -> None:
+    def __init__(self, tokenizer: Any, config: Config, info: ModelInfo, vocabulary: Vocabulary | None = None) -> None:
         self.tokenizer, self._config, self._info = tokenizer, config, info
-        self.vocabulary = Vocabulary(tokenizer, info.eos_token_ids)
-        self._templates = tokenizer.chat_template
+        own_end = tokenizer.eos_token_id
+        self.eos_token_ids = info.eos_token_ids | ({own_end} if own_end in range(info.vocab_size) else set())
+        self.vocabulary = vocabulary or Vocabulary(tokenizer, self.eos_token_ids)
+        self._sources = tokenizer.chat_template
         if config.chat_template is not None:
-            self._templates = _read_template(config.chat_template)
+            self._sources = _read_template(config.chat_template)
             try:
-                self._apply(self._templates, [{"role": "user", "content": "a"}], None, {})
+                self._apply(self._sources, [{"role": "user", "content": "a"}], None, {})
             except jinja2.TemplateSyntaxError as error:
                 raise StartupError(f"--chat_template is not valid Jinja: line {error.lineno}: {error}") from None
             except Exception:  # a template may well refuse this conversation
                 pass
-        self.format = choose_format(self.template(with_tools=True), tokenizer, config.reply_format)
+        sources = {with_tools: self.template(with_tools) for with_tools in (False, True)}
+        formats = {source: self._choose_format(source) for source in {*sources.values()}}
+        self.format = formats[sources[True]]
+        self._templates = {
+            with_tools: ChatTemplate(functools.partial(self._apply, source), source, formats[source], with_tools)
+            for with_tools, source in sources.items()
+            if source
+        }
+        self._controls = self._control_tokens()
+
+    def _choose_format(self, source: str | None) -> ReplyFormat:
+        render = functools.partial(self._apply, source or "", options={})
+        return choose_format(source, self.tokenizer, self._config.reply_format, render)
+
+    def _control_tokens(self) -> ControlTokens:
+        templates = self._templates.values()
+        markup = "".join(template.markup for template in templates)
+        tokens = find_control_tokens(self.tokenizer, self.vocabulary.special, markup)
+        turns = [*(template.turns for template in templates), *(tokens.get(end, "") for end in self.eos_token_ids)]
+        return ControlTokens(self.tokenizer, {} if self._config.allow_control_tokens else tokens, "".join(turns))
 
     def template(self, with_tools: bool = False) -> str | None:
-        templates = self._templates
-        if isinstance(templates, dict):
-            templates = (with_tools and templates.get("tool_use")) or templates.get("default")
-        return str(templates) if templates else None
+        sources = self._sources
+        if isinstance(sources, dict):
+            sources = (with_tools and sources.get("tool_use")) or sources.get("default")
+        return str(sources) if sources else None
 
     def encode(self, prompt: Prompt, add_special_tokens: bool | None, keep: int | None = None) -> Encoded:
         """With `keep`, only that many of the last tokens, a BOS counted among them."""
         if isinstance(prompt, Chat):
             template = self._template_for(prompt)
-            plan = plan_tools(prompt, self.format)
-            text = self._render(prompt, template, plan)
-            plain = self.encode(text, bool(add_special_tokens), keep)
-            return Encoded(plain.ids, plain.text, prompt, plan_reply(prompt, self.format, plan, text))
+            tools = plan_tools(prompt, template.format)
+            text = template.render(prompt, tools, self._controls)
+            encoded = self.encode(text, bool(add_special_tokens), keep)
+            return replace(encoded, chat=prompt, plan=plan_reply(prompt, template.format, tools, text))
         ids = self._tokenize(prompt, add_special_tokens, keep) if isinstance(prompt, str) else self.checked(prompt)
         if keep is not None and len(ids) > keep:
             bos = ids[:1] if ids[0] == self.tokenizer.bos_token_id and keep > 1 else []
             return Encoded(bos + ids[len(bos) - keep :], None)
-        return Encoded(ids, prompt if isinstance(prompt, str) else None)
+        return Encoded(ids, unescape(prompt) if isinstance(prompt, str) else None)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         tokens = describe(self.vocabulary, self.checked(ids))
@@ -116,12 +140,11 @@ class Prompts:
     def _tokenize(self, text: str, add_special_tokens: bool | None, keep: int | None) -> list[int]:
         if keep is None:
             self._check_size(text)
-        elif len(text) > (tail := (min(keep, self._info.max_model_len) + 64) * self.vocabulary.longest):
+        elif len(text) > (tail := (min(keep, self._info.max_model_len) + 64) * (self.vocabulary.longest + len(ESCAPE))):
             bos = self.tokenizer.bos_token or ""
             # The tail has a margin, so that the cut cannot change the tokens that are kept.
             text = (bos if text.startswith(bos) else "") + text[-tail:]
-        special = self._adds_special(text, add_special_tokens)
-        return list(self.tokenizer.encode(text, add_special_tokens=special, verbose=False))
+        return self._controls.encode(text, self._adds_special(text, add_special_tokens))
 
     def checked(self, ids: Sequence[int]) -> list[int]:
         size = self._info.vocab_size
@@ -129,7 +152,7 @@ class Prompts:
             raise InvalidRequest(f"must hold token ids from 0 to {size - 1}, got {wrong}", field="prompt")
         return list(ids)
 
-    def _template_for(self, chat: Chat) -> str:
+    def _template_for(self, chat: Chat) -> ChatTemplate:
         config = self._config
         if not 1 <= len(chat.messages) <= config.max_messages:
             message = f"must hold from 1 to {config.max_messages} (--max_messages), got {len(chat.messages)}"
@@ -142,24 +165,11 @@ class Prompts:
         for name in chat.template_kwargs:
             if name in _RESERVED or name.startswith("return_"):
                 raise InvalidRequest(f"cannot set {excerpt(name)}", field="chat_template_kwargs")
-        template = self.template(bool(chat.tools) and chat.tool_choice != "none")
+        template = self._templates.get(bool(chat.tools) and chat.tool_choice != "none")
         if template is None:
             raise InvalidRequest("this model has no chat template; start the server with --chat_template")
         return template
 
-    def _render(self, chat: Chat, template: str, plan: ToolPlan | None) -> str:
-        messages, tools = template_inputs(chat, template, self.format, plan)
-        options = {
-            "add_generation_prompt": chat.add_generation_prompt,
-            "continue_final_message": chat.continue_final_message,
-            **chat.template_kwargs,
-        }
-        try:
-            return self._apply(template, messages, tools, options)
-        except Exception as error:  # a template's own checks, or its surprise at a value
-            message = f"were refused by the chat template: {excerpt(str(error), 300)}"
-            raise InvalidRequest(message, field="messages") from None
-
-    def _apply(self, template: str, messages: Any, tools: Any, options: dict[str, Any]) -> str:
+    def _apply(self, template: str, messages: Any, tools: Any, options: Mapping[str, Any]) -> str:
         render = self.tokenizer.apply_chat_template
         return str(render(messages, tools=tools, chat_template=template, tokenize=False, **options))
