@@ -38,9 +38,9 @@ def only_false(advice: str) -> BeforeValidator:
     """For an option that we lack, and that clients send switched off."""
 
     def check(value: Any) -> Any:
-        if value is not False:
+        if str(value).lower() not in ("false", "0", "0.0", "f", "n", "no", "off"):  # as pydantic reads any boolean
             raise ValueError(f"is not supported: {advice}")
-        return value
+        return False
 
     return BeforeValidator(check)
 

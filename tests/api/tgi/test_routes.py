@@ -116,6 +116,7 @@ def test_an_adapter_by_each_spelling(http, served_adapters, tiny_model):
     ("parameters", "samples"),
     [
         ({}, False),
+        ({"watermark": 0, "apply_chat_template": "false"}, False),
         ({"seed": 3, "do_sample": False, "watermark": False, "stop": [], "top_k": None, "api_token": None}, False),
         ({"temperature": 1, "top_p": 1}, False),
         ({"temperature": 0, "do_sample": True, "top_k": 5}, False),
