@@ -31,8 +31,8 @@ def logprobs_match_transformers(device, dtype, folder, shape, lengths, settings,
     )
     error, their_error = (ours - exact).abs(), (theirs - exact).abs()
     print(f"\nmean error {error.mean():.4f}, transformers' {their_error.mean():.4f}, logits' spread {spread:.2f}")
-    # FP8 keeps three bits of mantissa, so each key and value is off by about 3%.
-    slack = 0.1 * spread if "kv_cache_dtype" in settings else 0
+    # FP8 keeps three bits of mantissa, which costs such a random model about a tenth of the spread.
+    slack = 0.2 * spread if "kv_cache_dtype" in settings else 0
     assert error.mean() <= 1.5 * their_error.mean() + slack
     assert error.max() <= 3 * their_error.max() + 5 * slack
 

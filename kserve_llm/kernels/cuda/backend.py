@@ -58,11 +58,11 @@ class TritonKernels(Kernels):
 
     def use_fp8_cache(self) -> None:
         super().use_fp8_cache()
-        shapes, self._attention_shapes = self._attention_shapes, None
+        self._attention_shapes = None
         if fault := self._try("write_cache", check.write_cache) or self._try("attention", check.attention):
             self.cache_dtype = self.dtype
             logger.warning("KERNEL CHECK FAILED: the KV cache is not FP8, so it holds fewer tokens. %s", fault)
-        self._attention_shapes = shapes
+        self._attention_shapes = set()  # the model's own heads compile anew for this cache
 
     def _check(self, operation: str, trial: check.Trial) -> None:
         fault = self._try(operation, trial)
