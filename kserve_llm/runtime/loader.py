@@ -9,6 +9,7 @@ import torch
 
 from kserve_llm.config import EngineConfig
 from kserve_llm.errors import StartupError, is_out_of_memory
+from kserve_llm.kernels.sampling import sampler_bytes
 from kserve_llm.kernels.select import select_kernels
 from kserve_llm.kernels.weight import FORMATS, Format
 from kserve_llm.models import config as model_config
@@ -30,8 +31,6 @@ from kserve_llm.system.hardware import cpu_count, format_size
 from kserve_llm.types import ModelInfo
 
 logger = logging.getLogger(__name__)
-
-_SAMPLER_COPIES = 20  # of a step's logits: typical_p, which sorts twice, holds 17 at its peak
 
 
 class Loader:
@@ -179,7 +178,7 @@ class Loader:
         )
 
     def _spare_after_a_step(self, network: Network, adapters: Adapters | None) -> int:
-        """On a GPU, run the largest step on a cache of one block, and leave room for its peak."""
+        """On a GPU, run the largest step on a cache of one block, and leave room for its peak and the sampler."""
         device, limits = self.device, self._limits
         self.rank.barrier(device)  # every rank's weights are in memory now
         if device.type != "cuda":
@@ -193,8 +192,8 @@ class Loader:
         for sequence_id in batch.sequence_ids:
             network.release(sequence_id)
         peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
-        logits = _SAMPLER_COPIES * limits.max_num_seqs * network.vocab_size * 4
-        return sizing.spare_memory(self.config, device, self.rank) - peak - logits
+        sampler = sampler_bytes(limits.max_num_seqs, network.vocab_size)
+        return sizing.spare_memory(self.config, device, self.rank) - peak - sampler
 
 
 @contextlib.contextmanager

@@ -22,8 +22,6 @@ from kserve_llm.kernels.select import select_kernels
 from kserve_llm.kernels.weight import FORMATS, Weight
 from kserve_llm.parameters import Sampling
 from kserve_llm.runtime.start import load_runner
-from kserve_llm.sampling.rows import History, Row
-from kserve_llm.sampling.sampler import sample
 from kserve_llm.types import BLOCK_SIZE, Job
 from tests.support.adapters import install, peft_model, save_adapter
 from tests.support.runner import largest_error, random_prompts, reference_logprobs, runner_logprobs
@@ -280,9 +278,8 @@ def _jobs(lengths, max_tokens=5):
 
 
 def _assert_on_triton(runner):
-    stepper = runner._stepper
-    assert (runner.info.kernels, stepper._kernels.replaced) == ("triton", [])
-    assert bool(stepper._graphs) == (runner.info.path == "fused")
+    assert (runner.info.kernels, runner.kernels.replaced) == ("triton", [])
+    assert (runner.graph_states is not None) == (runner.info.path == "fused")
 
 
 def the_engine_generates_the_references_tokens(device, family, quantize=None):
@@ -305,12 +302,12 @@ def two_ranks_generate_the_references_tokens(device):
         split = _engine(folder, device, "triton", dtype="float32", tensor_parallel_size=2)
         with contextlib.closing(split.runner):
             found = split.generate(_jobs([37, 3, 9]))
-    _assert_on_triton(split.runner._local)
+    _assert_on_triton(split.runner.local)
     _assert_alike(found, wanted)
 
 
 @contextlib.contextmanager
-def _no_waiting(device):
+def no_waiting(device):
     """On a GPU, torch raises at any call that waits for the whole stream."""
     set_mode = torch.cuda.set_sync_debug_mode if device != "cpu" else lambda mode: None
     set_mode("error")
@@ -323,26 +320,9 @@ def _no_waiting(device):
 def steps_do_not_wait_for_the_device(device):
     with tempfile.TemporaryDirectory() as folder:
         engine = _engine(save_tiny_model(folder), device, "triton", dtype="float16")
-        with _no_waiting(device):
+        with no_waiting(device):
             replies = engine.generate(_jobs([37, 3, 9]))
     assert [len(reply) for reply in replies] == [5] * 3
-
-
-def the_sampler_draws_as_on_a_cpu_without_waiting(device):
-    kinds = [{"temperature": 0.0}, {}, {"min_p": 0.1}, {"top_k": 40}, {"top_k": 500}, {"top_p": 0.8}]
-    kinds += [{"typical_p": 0.7}, {"repetition_penalty": 2.0, "frequency_penalty": 1.0, "top_logprobs": 5}]
-    kinds += [{"logit_bias": {7: 9.0}, "min_tokens": 3, "top_logprobs": 2}]
-    logits = 6 * torch.randn(2 * len(kinds), 4096, generator=torch.Generator().manual_seed(0))
-    history, mask = History(range(0, 4096, 2)), np.full(4096 // 32, 0b1010, np.int32)
-    history.reply.update(range(0, 4096, 3))
-    rows = [
-        Row(Sampling(9, **{"temperature": 0.9, "seed": index} | kind), 0, 1, history, mask=mask if index % 2 else None)
-        for index, kind in enumerate(kinds * 2)
-    ]
-    moved = logits.to(device, copy=True)
-    with _no_waiting(device):
-        scores = sample(moved, rows, frozenset({2}))
-    _assert_alike([scores.result()], [sample(logits, rows, frozenset({2})).result()])
 
 
 def _assert_alike(found, wanted):

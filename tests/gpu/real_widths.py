@@ -1,7 +1,9 @@
 """The whole engine against transformers, on a few layers of a real model's shape."""
 
+import logging
 import random
 from pathlib import Path
+from unittest import TestCase
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -9,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks.engine import free_the_device, shape_config
 from kserve_llm.config import EngineConfig
 from kserve_llm.engine.loop import Engine
+from kserve_llm.kernels.base import FP8
 from kserve_llm.parameters import Sampling
 from kserve_llm.runtime.start import load_runner
 from kserve_llm.types import Job
@@ -41,15 +44,15 @@ def _generate(device, dtype, folder, prompts, reply, settings):
     free_the_device()
     sizes = {"kv_cache_size": "512Mi", "max_num_seqs": len(prompts)}
     config = EngineConfig(model_id=str(folder), device=device, dtype=dtype, kernels="triton", **sizes | settings)
-    engine = Engine(load_runner(config), config)
+    with TestCase().assertNoLogs("kserve_llm", logging.WARNING):  # as every fallback would make
+        engine = Engine(load_runner(config), config)
     # Greedy replies of a random model soon repeat, so that drafts are checked too.
     kinds = [
         Sampling(max_tokens=reply, temperature=warmth, seed=1, top_logprobs=20, ignore_eos=True) for warmth in (0, 1)
     ]
     replies = engine.generate([Job(index, prompt, kinds[index % 2]) for index, prompt in enumerate(prompts)])
-    kernels = engine.runner._stepper._kernels
-    assert (engine.info.path, kernels.replaced, kernels.captures) == ("fused", [], True)
-    assert (kernels.cache_dtype != kernels.dtype) == ("kv_cache_dtype" in settings)
+    assert engine.runner.graph_states is not None
+    assert (engine.runner.kernels.cache_dtype == FP8) == ("kv_cache_dtype" in settings)
     return replies
 
 

@@ -5,7 +5,7 @@ import multiprocessing
 import pytest
 import torch
 
-from tests.gpu import checks
+from tests.gpu import checks, sampler_checks
 
 pytestmark = pytest.mark.gpu
 
@@ -15,11 +15,14 @@ pytestmark = pytest.mark.gpu
     [
         checks.a_graph_sees_adapters_that_come_later,
         checks.steps_do_not_wait_for_the_device,
-        checks.the_sampler_draws_as_on_a_cpu_without_waiting,
     ],
 )
 def test_check(check):
     check(checks.GPU)
+
+
+def test_it_samples_as_a_cpu_does_without_waiting():
+    sampler_checks.it_samples_as_a_cpu_does(140, "triton", checks.no_waiting(checks.GPU))
 
 
 @pytest.mark.parametrize(

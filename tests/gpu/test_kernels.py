@@ -6,7 +6,7 @@ import pytest
 
 from kserve_llm.kernels import check as trials
 from kserve_llm.kernels.base import AttentionSpec
-from tests.gpu import checks
+from tests.gpu import checks, sampler_checks
 
 pytestmark = pytest.mark.gpu
 
@@ -56,3 +56,8 @@ def test_a_row_has_the_same_bits_in_any_batch():
 def test_the_fp8_cache_equals_its_twin(dtype):
     checks.skip_without_fp8()
     checks.the_fp8_cache_equals_its_twin(checks.GPU, dtype)
+
+
+def test_the_samplers_kernels_equal_their_twins():
+    sampler_checks.the_kernels_equal_their_twins(128_256)
+    sampler_checks.the_draw_equals_its_twin_on_awkward_rows(5000)

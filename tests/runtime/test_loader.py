@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from kserve_llm.config import EngineConfig
 from kserve_llm.errors import StartupError
 from kserve_llm.kernels import select
+from kserve_llm.kernels.reference import Kernels
 from kserve_llm.kernels.weight import FORMATS
 from kserve_llm.models.hf.wrapped import wrapped_bytes
 from kserve_llm.models.ranks import Rank
@@ -162,6 +164,21 @@ def test_too_little_memory_is_found_before_loading(tmp_path, monkeypatch):
     monkeypatch.setattr(sizing, "free_memory", lambda: 4 * 2**30)
     with pytest.raises(StartupError, match=r"needs 12\.8 GiB, but 4\.0 GiB of memory is free on cpu: .*int8"):
         load(tmp_path, random_weights=True)
+
+
+@pytest.mark.parametrize("path", ["fused", "packed"])
+@pytest.mark.parametrize(
+    "allocate",
+    [
+        lambda: torch.empty(2**60, dtype=torch.uint8),
+        lambda: bytearray(2**60),
+        mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory")),
+    ],
+)
+def test_running_out_of_memory_while_loading_is_one_line(tiny_model, path, allocate, monkeypatch):
+    monkeypatch.setattr(Kernels, "linear", lambda *_: allocate())
+    with pytest.raises(StartupError, match="cpu ran out of memory while loading"):
+        load(tiny_model, kernels="reference", model_path=path)
 
 
 @pytest.mark.parametrize(

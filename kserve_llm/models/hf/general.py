@@ -98,9 +98,9 @@ def general_bytes(hf_config: Any, config: EngineConfig, format: Format, dtype: t
 
 
 def stays_quantized(hf_config: Any, config: EngineConfig) -> bool:
-    """MXFP4 runs only on a kernel from the hub. Without that, transformers can widen it."""
+    """MXFP4 and FP8 run only on kernels from the hub. Without those, transformers can widen them."""
     settings = quantization(hf_config)
-    return bool(settings) and (config.trust_remote_code or settings.get("quant_method") != "mxfp4")
+    return bool(settings) and (config.trust_remote_code or settings.get("quant_method") not in ("mxfp4", "fp8"))
 
 
 def _reason(error: Exception) -> str:
@@ -119,7 +119,7 @@ def _check_quantization(hf_config: Any, config: EngineConfig, format: Format) ->
     if method == "an unnamed method" or not AutoHfQuantizer.supports_quant_method(settings):
         raise StartupError(f"The checkpoint is quantized with {method}, which transformers cannot run")
     if not stays_quantized(hf_config, config):
-        logger.warning("The %s weights are widened: their kernel from the hub needs --trust_remote_code", method)
+        logger.warning("The %s weights are widened: only a hub kernel, with --trust_remote_code, runs them", method)
         settings["dequantize"] = True
     return method
 

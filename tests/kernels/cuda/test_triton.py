@@ -16,7 +16,6 @@ from kserve_llm.kernels.select import select_kernels
 from tests.gpu import checks, compiling
 from tests.support.engine import job, load_engine
 from tests.support.interpreter import quicken_interpreter
-from tests.support.pretend import pretend_gpu
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.triton
@@ -158,12 +157,6 @@ def test_kernels_that_cannot_run_are_an_error_only_when_asked_for(caplog):
     assert "SLOW reference kernels: Tesla T4 is older than compute capability 8.0" in caplog.text
     with pytest.raises(StartupError, match="--batch_invariant cannot hold"):
         select_kernels("reference", cpu, torch.float16, batch_invariant=True)
-
-
-@pytest.mark.pretend
-def test_the_sampler_draws_as_on_a_cpu_without_waiting():
-    with pretend_gpu() as gpu, mock.patch.object(checks, "_no_waiting", return_value=gpu.watch()):
-        checks.the_sampler_draws_as_on_a_cpu_without_waiting("cuda")
 
 
 def test_only_a_sticky_cuda_error_ends_the_engine(tiny_model):

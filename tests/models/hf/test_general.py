@@ -9,7 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, DynamicCache
 
+from kserve_llm.config import EngineConfig
 from kserve_llm.errors import StartupError
+from kserve_llm.kernels.weight import FLOAT
+from kserve_llm.models.ranks import Rank
+from kserve_llm.runtime.loader import Loader
 from tests.support import runner as support
 from tests.support.adapters import install, peft_model, save_adapter
 from tests.support.engine import job, load_engine
@@ -290,7 +294,7 @@ def test_remote_code_needs_the_flag(neox, tmp_path, monkeypatch):
 
 
 def test_a_quantized_checkpoint_runs_through_transformers(tmp_path):
-    """FP8 needs no library: on a CPU, transformers widens it."""
+    """FP8 needs no library: transformers widens it."""
     folder = save_tiny_model(tmp_path, num_key_value_heads=4)
     file = Path(folder, "model.safetensors")
     weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
@@ -304,6 +308,8 @@ def test_a_quantized_checkpoint_runs_through_transformers(tmp_path):
     runner = load(folder)
     assert runner.info.path == "packed"
     assert largest_error(logprobs(runner), expected) < 5e-4
+    estimate = Loader(EngineConfig(model_id=folder, device="cpu", dtype="float32"), Rank(), print)._weight_bytes(FLOAT)
+    assert estimate == pytest.approx(runner.info.weight_bytes, rel=0.01)
 
 
 @pytest.mark.parametrize(
