@@ -20,8 +20,8 @@ _UNSAFE = re.compile(r"[^\w.:/=+@-]", re.ASCII)
 _MAX_ID_LENGTH = 128
 _MAX_TEXT_LENGTH = 200
 _MAX_LIST_LENGTH = 1024  # proxies refuse a response whose headers pass a few kilobytes
-HEADERS = ("X-Request-Id", "X-Ignored-Fields")
-_COUNTED = ("stop", "stop_token_ids", "logit_bias")  # may be long, or hold the client's text
+HEADERS = ("X-Request-Id", "X-Ignored-Fields", "X-Unenforced-Keywords")
+_COUNTED = ("stop", "bad_words", "stop_token_ids", "logit_bias")  # may be long, or hold the client's text
 
 
 @dataclass
@@ -47,7 +47,7 @@ class RequestRecord:
 
     def response_headers(self) -> dict[str, str]:
         """The request's id, and what the server did not do as asked."""
-        values = (self.id, _listed(self.ignored))
+        values = (self.id, _listed(self.ignored), _listed(self.generation.unenforced if self.generation else ()))
         return {name: value for name, value in zip(HEADERS, values, strict=True) if value}
 
 

@@ -66,6 +66,13 @@ class PromptTokensDetails(ResponseDict):
     """Prompt tokens that came from the prefix cache."""
 
 
+class OutputTokensDetails(ResponseDict):
+    """How the output tokens were spent."""
+
+    reasoning_tokens: int
+    """Tokens of thinking, which are counted among the output tokens."""
+
+
 class Usage(ResponseDict):
     """The tokens that a request read and wrote."""
 
@@ -77,6 +84,8 @@ class Usage(ResponseDict):
     """The two together."""
     prompt_tokens_details: PromptTokensDetails
     """What the cache saved."""
+    completion_tokens_details: OutputTokensDetails
+    """What went to thinking."""
 
 
 class Envelope(ResponseSchema):
@@ -170,6 +179,7 @@ def _usage(generation: Generation, completion_tokens: int) -> Usage:
         "completion_tokens": completion_tokens,
         "total_tokens": generation.prompt_tokens + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": min(generation.reasoning_tokens, completion_tokens)},
     }
 
 

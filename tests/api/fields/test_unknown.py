@@ -51,7 +51,7 @@ def test_the_names_are_escaped_and_bounded(tiny_server):
 
 def test_a_browser_may_read_the_headers(guarded_server):
     response = ask(guarded_server, headers=KEYED | {"origin": ORIGIN}, **PLAIN)
-    assert "X-Ignored-Fields" in response.headers["access-control-expose-headers"]
+    assert "X-Ignored-Fields, X-Unenforced-Keywords" in response.headers["access-control-expose-headers"]
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ class ResponseBuilder:
         self._place: dict[str, Any] = {}  # how events name it
         self._unsent: list[TokenLogprob] = []  # of tokens whose text is held back
         self._events: list[bytes] = []
-        self._sequence_number = self._reasoning_tokens = 0
+        self._sequence_number = 0
         self._emit("created", response=response)
         self._emit("in_progress", response=response)
 
@@ -57,7 +57,6 @@ class ResponseBuilder:
         if self._logprobs and chunk.token is not None:
             self._unsent.append(token_logprob(chunk.token))
         if chunk.reasoning:
-            self._reasoning_tokens += 1
             self._add_reasoning(chunk.reasoning)
         if chunk.text:
             self._add_text(chunk.text)
@@ -123,7 +122,7 @@ class ResponseBuilder:
             "output_tokens": wrote,
             "total_tokens": read + wrote,
             "input_tokens_details": {"cached_tokens": self._generation.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+            "output_tokens_details": {"reasoning_tokens": self._generation.reasoning_tokens},
         }
         self._emit("completed", response=self.response)
 

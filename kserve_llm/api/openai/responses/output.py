@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NotRequired, TypeVar
 from pydantic import Field
 
 from kserve_llm.api.fields.base import Kind, ResponseDict
-from kserve_llm.api.openai.replies import TokenLogprob
+from kserve_llm.api.openai.replies import OutputTokensDetails, TokenLogprob
 from kserve_llm.api.openai.responses.tools import CallType
 
 T = TypeVar("T")
@@ -60,13 +60,6 @@ class InputTokensDetails(ResponseDict):
     """Input tokens that came from the prefix cache."""
     cache_write_tokens: int
     """Always 0: writing the cache costs nothing more."""
-
-
-class OutputTokensDetails(ResponseDict):
-    """How the output tokens were spent."""
-
-    reasoning_tokens: int
-    """Output tokens that added to the thinking."""
 
 
 class ResponseUsage(ResponseDict):

@@ -1,12 +1,13 @@
 import json
 
 import httpx
+import pytest
 
 from kserve_llm.api.fields.base import validated
 from kserve_llm.api.openai.responses.items import found_tools, messages_of
 from kserve_llm.api.openai.responses.request import ResponseRequest
 from kserve_llm.api.openai.responses.tools import offered_tools
-from tests.api.openai.kit import HELLO, WEATHER, post, say
+from tests.api.openai.kit import HELLO, WEATHER, post, refusal, say
 
 PATH = "/v1/responses"
 FUNCTION = {"type": "function", **WEATHER}
@@ -49,6 +50,15 @@ def test_a_custom_tool_gets_its_text_whole_and_in_pieces(server, client):
     _, [turn, answer] = conversation(input=[call.to_dict(), result])
     assert json.loads(turn.tool_calls[0].arguments) == {"input": text}
     assert (answer.role, answer.content, answer.tool_call_id) == ("tool", "done", call.call_id)
+
+
+@pytest.mark.parametrize(("syntax", "definition"), [("lark", 'start: "go " /[ab]/ "\\n"'), ("regex", "go [ab]\n")])
+def test_a_custom_tools_grammar_is_enforced(server, syntax, definition):
+    tool = PATCH | {"format": {"type": "grammar", "syntax": syntax, "definition": definition}}
+    fields = {"input": "a", "tool_choice": {"type": "custom", "name": "patch"}, "max_output_tokens": 200, "seed": 1}
+    assert post(server, PATH, tools=[tool], **fields)["output"][-1]["input"] in ("go a\n", "go b\n")
+    tool["format"]["definition"] = "("
+    assert refusal(server, PATH, tools=[tool], **fields)["param"] == "tools.0.format.definition"
 
 
 def test_a_hosted_tool_is_left_out_and_named(server):
