@@ -100,6 +100,8 @@ class ChatCompletion(replies.Envelope):
     object: Kind[Literal["chat.completion"]]
     choices: list[ChatChoice]
     """In the order of their indexes."""
+    usage: replies.Usage
+    """The tokens read and written."""
     prompt_logprobs: PromptLogprobs | None = None
     """For each of the prompt's tokens but the first, it and its alternatives by id."""
 

@@ -14,7 +14,7 @@ from kserve_llm.api.tgi import replies
 from kserve_llm.api.tgi.schemas import GenerateRequest, GenerateResponse, Info, StreamResponse, TokenizeRequest
 from kserve_llm.api.v2.routes import ready
 from kserve_llm.errors import InvalidRequest, RequestError
-from kserve_llm.parameters import Parameters
+from kserve_llm.parameters import PARAMETERS, Parameters
 from kserve_llm.service.catalog import Target
 from kserve_llm.service.request import Chunk, Request
 from kserve_llm.service.validate import room
@@ -22,6 +22,8 @@ from kserve_llm.service.validate import room
 TGI = Dialect("tgi")
 _PREDIBASE = "/{tenant}/deployments/v2/llms/{name:path}"
 _VERSION = next((each.version for each in importlib.metadata.distributions(name="kserve-llm")), "not installed")
+# As in TGI, generation_config.json does not apply, so each parameter that it could set has its plain default.
+_PLAIN = {name: each.metadata["default"] for name, each in PARAMETERS.items() if each.metadata["from_model"]}
 _FIELD_NAMES = {"prompt": "inputs", "max_tokens": "max_new_tokens", "n": "best_of"}
 
 
@@ -46,7 +48,7 @@ def _request(body: GenerateRequest, target: Target) -> Request:
         prompts=[body.inputs],
         # Clients send `stop: []` for none, which must not hide the operator's.
         parameters=replace(asked, stop=asked.stop or None),
-        defaults=Parameters(temperature=float(samples), top_k=0, top_p=1, min_p=0, typical_p=1, repetition_penalty=1),
+        defaults=replace(Parameters(**_PLAIN), temperature=float(samples)),
         n=options.best_of,
         adapters=options.adapters(target),
         constraint=options.constraint(target.service.config),

@@ -82,7 +82,7 @@ class ResponseRequest(GenerationFields, TemplateFields):
         field_names = {"prompt": "input", "messages": "input", "max_tokens": "max_output_tokens"} | {
             f"tools[{index}].{name}": f"{each.path}.{name}"
             for index, each in enumerate(offered)
-            for name in ("name", "parameters")
+            for name in ("name", "parameters", "format")
         }
         own = {"truncate": -1} if self.truncation == "auto" and self.truncate is None else {}
         return self.request(target, [chat], own, field_names), offered

@@ -66,11 +66,11 @@ class CustomTool(_CallableTool):
     format: InputFormat = InputFormat(type="text")
     """What the text must match."""
 
-    def tool(self, path: str) -> Tool:
+    def tool(self) -> Tool:
         note, grammar = "Give the tool's whole input, unchanged, as the argument `input`.", None
         if self.format.definition is not None:
             note += f" It must match this {self.format.syntax} grammar:\n{self.format.definition}"
-            grammar = Constraint(self.format.syntax, self.format.definition, f"{path}.format.definition")
+            grammar = Constraint(self.format.syntax, self.format.definition)
         return Tool(self.name, f"{self.description or ''}\n{note}".lstrip(), _INPUT_SCHEMA, grammar=grammar)
 
 
@@ -194,7 +194,7 @@ def _flattened(tool: AnyTool, path: str) -> Iterator[OfferedTool]:
     if isinstance(tool, FunctionTool):
         yield OfferedTool(tool.tool(), "function_call", tool.name, None, path, tool.defer_loading)
     elif isinstance(tool, CustomTool):
-        yield OfferedTool(tool.tool(path), "custom_tool_call", tool.name, None, path, tool.defer_loading)
+        yield OfferedTool(tool.tool(), "custom_tool_call", tool.name, None, path, tool.defer_loading)
     elif isinstance(tool, SearchTool):
         yield OfferedTool(Tool(SEARCH, tool.description, tool.parameters), "tool_search_call", SEARCH, None, path)
     elif isinstance(tool, Namespace):

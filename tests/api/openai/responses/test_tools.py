@@ -55,10 +55,11 @@ def test_a_custom_tool_gets_its_text_whole_and_in_pieces(server, client):
 @pytest.mark.parametrize(("syntax", "definition"), [("lark", 'start: "go " /[ab]/ "\\n"'), ("regex", "go [ab]\n")])
 def test_a_custom_tools_grammar_is_enforced(server, syntax, definition):
     tool = PATCH | {"format": {"type": "grammar", "syntax": syntax, "definition": definition}}
-    fields = {"input": "a", "tool_choice": {"type": "custom", "name": "patch"}, "max_output_tokens": 200, "seed": 1}
+    fields = {"input": "a", "tool_choice": {"type": "custom", "name": "patch"}, "max_output_tokens": 200}
+    fields |= calling("patch", input="go z")
     assert post(server, PATH, tools=[tool], **fields)["output"][-1]["input"] in ("go a\n", "go b\n")
     tool["format"]["definition"] = "("
-    assert refusal(server, PATH, tools=[tool], **fields)["param"] == "tools.0.format.definition"
+    assert refusal(server, PATH, tools=[tool], **fields)["param"] == "tools.0.format"
 
 
 def test_a_hosted_tool_is_left_out_and_named(server):
