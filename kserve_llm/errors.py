@@ -28,6 +28,14 @@ class InvalidRequest(RequestError):
     error_type = "validation"
 
 
+class PromptTooLong(InvalidRequest):
+    """The prompt leaves no room for a reply."""
+
+    def __init__(self, message: str, *, tokens: int, limit: int) -> None:
+        super().__init__(message, field="prompt", code="context_length_exceeded")
+        self.tokens, self.limit = tokens, limit
+
+
 class Unauthorized(RequestError):
     """The API key is missing or wrong."""
 

@@ -164,7 +164,10 @@ class Service:
         layers = (self._operator_defaults, request.defaults, self._model_defaults, request.fallbacks)
         parameters = validate.merged(request.parameters, *layers, Parameters(seed=secrets.randbits(53)))
         prompts = await self._off_loop(request.prompts, lambda: self._encode(request, parameters))
-        samplings = [validate.sampling_for(parameters, request.parameters, len(p.ids), self.info) for p in prompts]
+        samplings = [
+            validate.sampling_for(parameters, request.parameters, len(prompt.ids), self.info, request.clamp_max_tokens)
+            for prompt in prompts
+        ]
         validate.check_scoring(parameters, sum(len(prompt.ids) for prompt in prompts), config)
         enforcements: list[Enforcement] = []
         for index, prompt in enumerate(prompts):

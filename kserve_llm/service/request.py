@@ -86,6 +86,7 @@ class Request:
     # A parameter comes from the request, the operator, `defaults`, the model, then `fallbacks`.
     defaults: Parameters = Parameters()
     fallbacks: Parameters = Parameters()
+    clamp_max_tokens: bool = False  # cut a `max_tokens` that does not fit down, rather than refuse it
     n: int = 1  # choices for each prompt; choice j of prompt i has index i * n + j
     adapters: Sequence[AdapterRef] = ()  # several are merged
     constraint: Constraint | None = None

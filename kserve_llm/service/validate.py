@@ -9,7 +9,7 @@ from typing import Any, get_args
 import pydantic
 
 from kserve_llm.config import Config
-from kserve_llm.errors import InvalidRequest, StartupError, excerpt
+from kserve_llm.errors import InvalidRequest, PromptTooLong, StartupError, excerpt
 from kserve_llm.parameters import PARAMETERS, Parameters, Sampling
 from kserve_llm.service.request import Request
 from kserve_llm.storage.text import text_or_file
@@ -115,22 +115,25 @@ def kept_tokens(parameters: Parameters, asked: Parameters, info: ModelInfo) -> i
     return max(1, room(info) - (reply if asked.max_tokens is None else asked.max_tokens))
 
 
-def sampling_for(parameters: Parameters, asked: Parameters, prompt_tokens: int, info: ModelInfo) -> Sampling:
-    """A `max_tokens` that the request `asked` for must fit; a default one gives way to the prompt and `min_tokens`."""
+def sampling_for(
+    parameters: Parameters, asked: Parameters, prompt_tokens: int, info: ModelInfo, clamp: bool = False
+) -> Sampling:
+    """A `max_tokens` that was `asked` for must fit, unless `clamp` is set. A default one gives way to the prompt."""
     least = parameters.min_tokens or 0
     if asked.max_tokens is not None and (asked.min_tokens or 0) > asked.max_tokens:
         raise InvalidRequest(f"must be at most the token limit, {asked.max_tokens}, got {least}", field="min_tokens")
-    needed = max(1, asked.min_tokens or 0) if asked.max_tokens is None else asked.max_tokens
+    if asked.max_tokens is None or (clamp and asked.max_tokens > 0):
+        field, needed = "min_tokens", max(1, asked.min_tokens or 0)
+    else:
+        field, needed = "max_tokens", asked.max_tokens
     left = room(info) - prompt_tokens
     if needed > left:
         holder = "the model's context" if room(info) == info.max_model_len else "the KV cache (--kv_cache_size)"
         if left < 1:
-            field, message = "prompt", f"has {prompt_tokens} tokens, but {holder} holds {room(info)} with the reply"
-        else:
-            field = "min_tokens" if asked.max_tokens is None else "max_tokens"
-            message = f"must be at most {left}, got {needed}: the prompt has {prompt_tokens} tokens"
-            message += f" and {holder} holds {room(info)}"
-        raise InvalidRequest(message, field=field, code="context_length_exceeded")
+            message = f"has {prompt_tokens} tokens, but {holder} holds {room(info)} with the reply"
+            raise PromptTooLong(message, tokens=prompt_tokens, limit=room(info) - 1)
+        message = f"must be at most {left}, got {needed}: the prompt has {prompt_tokens} tokens"
+        raise InvalidRequest(f"{message} and {holder} holds {room(info)}", field=field, code="context_length_exceeded")
     most = left if parameters.max_tokens is None else min(left, max(needed, parameters.max_tokens))
     return Sampling(**vars(replace(parameters, max_tokens=most, top_k=max(0, parameters.top_k or 0))))
 
