@@ -17,6 +17,7 @@ DIALECTS = {
     "/v1/completions": lambda fields: {"prompt": "a", "max_tokens": 9} | fields,
     "/v1/chat/completions": lambda fields: {"messages": HELLO, "max_tokens": 9} | fields,
     "/v1/responses": lambda fields: {"input": "a", "max_output_tokens": 9} | fields,
+    "/v1/messages": lambda fields: {"messages": HELLO, "max_tokens": 9} | fields,
 }
 DEEP = "[" * 900 + "]" * 900
 every_dialect = pytest.mark.parametrize("path", DIALECTS)

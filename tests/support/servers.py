@@ -104,3 +104,12 @@ def smol_server():
     """A real model."""
     with serve(SMOL, "--kv_cache_size", "1Gi", name="smol") as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def scripted_server(tmp_path_factory):
+    """A model with a long context, thinking and tools, which writes what its prompt says: see scripted.py."""
+    from tests.support.scripted import serve_scripted
+
+    with serve_scripted(tmp_path_factory.mktemp("scripted")) as server:
+        yield server

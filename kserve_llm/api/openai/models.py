@@ -1,6 +1,7 @@
-"""GET /v1/models. KServe's V1 protocol has the same paths, so each reply has the keys of both."""
+"""GET /v1/models. KServe's V1 protocol and Anthropic have the same paths, so each reply has the keys of all three."""
 
 import time
+from datetime import UTC, datetime
 from typing import Literal
 
 from kserve_llm.api.fields.base import Kind, ResponseDict
@@ -30,6 +31,16 @@ class ModelCard(ResponseDict):
     """KServe's name for the id."""
     ready: bool
     """Whether it takes requests."""
+    type: Literal["model"]
+    """Anthropic's name for `object`."""
+    display_name: str
+    """Anthropic's name for the id."""
+    created_at: str
+    """Anthropic's form of `created`, as in RFC 3339."""
+    max_input_tokens: int | None
+    """Anthropic's name for `max_model_len`."""
+    lifecycle: Literal["active"]
+    """Anthropic's word for a model that is not retired."""
 
 
 class ModelList(ResponseDict):
@@ -40,9 +51,12 @@ class ModelList(ResponseDict):
     """OpenAI's list."""
     models: list[str]
     """KServe's list, which also has the server's models that are not language models."""
+    has_more: Literal[False]
+    """Tells Anthropic's clients that the list has one page."""
 
 
 def _card(service: Service, name: str, adapter: bool) -> ModelCard:
+    context = service.info.max_model_len if service.ready else None
     return {
         "id": name,
         "object": "model",
@@ -50,9 +64,14 @@ def _card(service: Service, name: str, adapter: bool) -> ModelCard:
         "owned_by": "kserve-llm",
         "root": name if adapter else service.name,
         "parent": service.name if adapter else None,
-        "max_model_len": service.info.max_model_len if service.ready else None,
+        "max_model_len": context,
         "name": name,
         "ready": service.ready,
+        "type": "model",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(_STARTED, UTC).isoformat(),
+        "max_input_tokens": context,
+        "lifecycle": "active",
     }
 
 
@@ -62,7 +81,8 @@ async def list_models(call: Call) -> ModelList:
     cards = [_card(each, name, False) for each in services for name in (each.name, *each.config.model_alias)]
     cards = [card for card in cards if card["id"] != "*"]
     cards += [_card(each, adapter.name, True) for each in services for adapter in await each.adapters.cards()]
-    return {"object": "list", "data": cards, "models": [*(card["id"] for card in cards), *call.other_models]}
+    names = [*(card["id"] for card in cards), *call.other_models]
+    return {"object": "list", "data": cards, "models": names, "has_more": False}
 
 
 async def show_model(call: Call) -> ModelCard:
