@@ -103,8 +103,8 @@ class CallOutputItem(InputItem):
     """The result of a call."""
 
     type: Kind[Literal["function_call_output", "custom_tool_call_output"]]
-    call_id: str
-    """The call that this answers."""
+    call_id: str = ""
+    """The call that this answers. Codex leaves it out of notes that it adds by itself, such as a goal."""
     output: Content
     """A text, or text parts."""
     name: Ignored = None

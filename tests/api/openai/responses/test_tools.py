@@ -93,3 +93,9 @@ def test_allowed_tools():
     assert list(conversation(tools=[FUNCTION, PATCH, NAMESPACE], tool_choice=choice)[0]) == ["patch"]
     choice["tools"] = [{"type": "namespace", "name": "maps"}]
     assert list(conversation(tools=[FUNCTION, PATCH, NAMESPACE], tool_choice=choice)[0]) == ["maps__weather"]
+
+
+def test_an_output_need_not_answer_a_call():
+    note = {"type": "function_call_output", "name": "goal_objective", "namespace": "agent", "output": "Find it"}
+    _, messages = conversation(input=[*HELLO, note])
+    assert [(message.role, message.content) for message in messages[1:]] == [("tool", "Find it")]
