@@ -1,7 +1,8 @@
 """A step's integers on the device. The host sends what has changed, and the device derives the rest."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -46,9 +47,9 @@ class InputBuffers:
         self._tables = integers(self._padding_slot + 1, self._width, value=-1)
         self.sampled = integers(self._no_source + 1, 2)
 
-    def fill(self, batch: Batch, adapter_slots: list[int] | int, shape: Shape, embedded: bool = False) -> None:
-        """With `embedded`, a graph keeps the embeddings that it finds, and does not make its own."""
-        counts, first_tokens = np.diff(batch.starts), batch.tokens[batch.starts[:-1]]
+    def fill(self, batch: Batch, adapter_slots: list[int], shape: Shape, embedded: bool = False) -> None:
+        """Empty `adapter_slots` mean the base model. With `embedded`, a graph keeps the embeddings that it finds."""
+        counts, first_tokens = batch.starts[1:] - batch.starts[:-1], batch.tokens[batch.starts[:-1]]
         sources = np.where(first_tokens < 0, -1 - first_tokens, self._no_source)
         padding_cell = self._padding_slot * self._width
         # Blocks past the longest context are never read.
@@ -65,9 +66,9 @@ class InputBuffers:
         for name, values, size, padding in (
             ("tokens", batch.tokens, tokens, 0),
             ("positions", batch.positions, tokens, 0),
-            ("rope_rows", batch.positions + np.repeat(batch.long_rope, counts) * self._max_model_len, tokens, 0),
-            ("token_sources", np.repeat(sources, counts), tokens, self._no_source),
-            ("table_starts", np.repeat(batch.slots * self._width, counts), tokens, padding_cell),
+            ("rope_rows", batch.positions + (batch.long_rope * self._max_model_len).repeat(counts), tokens, 0),
+            ("token_sources", sources.repeat(counts), tokens, self._no_source),
+            ("table_starts", (batch.slots * self._width).repeat(counts), tokens, padding_cell),
             ("scored_rows", batch.scored_rows, tokens, 0),
             ("cells", cells, tokens, padding_cell),
             ("blocks", blocks, tokens, -1),
@@ -75,7 +76,7 @@ class InputBuffers:
             ("context_lens", batch.context_lens, sequences, 0),
             ("sources", sources, sequences, self._no_source),
             ("slots", batch.slots, sequences, self._padding_slot),
-            ("adapter_slots", np.broadcast_to(adapter_slots, len(counts)), sequences, -1),
+            ("adapter_slots", adapter_slots, sequences, -1),
         ):
             arrays[name][: len(values)] = values
             arrays[name][len(values) : size] = padding
@@ -87,20 +88,35 @@ class InputBuffers:
         given |= {name: self._upload.tensors[name][: shape.sequences] for name in _PER_SEQUENCE}
         tokens, positions, rope_rows, cache_slots = (buffer[: shape.tokens] for buffer in self._derived)
         context_lens, tables = self._context_lens[: shape.sequences], self._batch_tables[: shape.sequences]
-        cells, (last_tokens, accepted) = self._tables.view(-1), self.sampled.T
-
-        def derive() -> None:
-            sources = given["token_sources"]
-            torch.where(given["tokens"] < 0, last_tokens.index_select(0, sources), given["tokens"], out=tokens)
-            shifts = accepted.index_select(0, sources)
-            torch.add(given["positions"], shifts, out=positions)
-            torch.add(given["rope_rows"], shifts, out=rope_rows)
-            torch.add(given["context_lens"], accepted.index_select(0, given["sources"]), out=context_lens)
-            cells.index_put_((given["cells"],), given["blocks"])
-            torch.index_select(self._tables, 0, given["slots"], out=tables)
-            blocks = cells.index_select(0, given["table_starts"] + positions // BLOCK_SIZE)
-            torch.add(positions % BLOCK_SIZE, blocks, alpha=BLOCK_SIZE, out=cache_slots).clamp_(min=-1)
-
         starts = self._upload.tensors["starts"][: shape.sequences + 1]
         layout = Layout(Segments(starts, given["adapter_slots"], shape.max_rows), cache_slots, context_lens, tables)
+
+        out = {"tokens": tokens, "positions": positions, "rope_rows": rope_rows, "cache_slots": cache_slots}
+        out |= {"context_lens": context_lens, "tables": tables}
+        given |= {"sampled": self.sampled, "tables": self._tables}
+        if tokens.is_cuda:
+            derive = partial(_derive, torch, given, out)
+        else:  # numpy's small calls cost a CPU a fraction of torch's
+            derive = partial(_derive, np, *({name: part.numpy() for name, part in own.items()} for own in (given, out)))
         return Inputs(tokens, positions, rope_rows, layout), derive
+
+
+def _derive(library: Any, given: dict[str, Any], out: dict[str, Any]) -> None:
+    """Fill in pending tokens, move their sequences on by the accepted drafts, and look up the blocks."""
+    take: Any = np.ndarray.take if library is np else _take
+    (last_tokens, accepted), cells = given["sampled"].T, given["tables"].reshape(-1)
+    sources, positions = given["token_sources"], out["positions"]
+    out["tokens"][:] = library.where(given["tokens"] < 0, take(last_tokens, sources), given["tokens"])
+    shifts = take(accepted, sources)
+    library.add(given["positions"], shifts, out=positions)
+    library.add(given["rope_rows"], shifts, out=out["rope_rows"])
+    library.add(given["context_lens"], take(accepted, given["sources"]), out=out["context_lens"])
+    cells[given["cells"]] = given["blocks"]
+    take(given["tables"], given["slots"], axis=0, out=out["tables"])
+    slots = take(cells, given["table_starts"] + positions // BLOCK_SIZE) * BLOCK_SIZE + positions % BLOCK_SIZE
+    out["cache_slots"][:] = slots.clip(min=-1)
+
+
+def _take(values: Any, indexes: Any, axis: int = 0, out: Any = None) -> Tensor:
+    """`numpy.take` for tensors."""
+    return torch.index_select(values, axis, indexes, out=out)

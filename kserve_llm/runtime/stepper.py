@@ -83,7 +83,7 @@ class Stepper:
     def _forward(self, batch: Batch, shape: Shape, graphs: dict[Shape, Run]) -> Tensor:
         adapters, scored = self._adapters, len(batch.scored_rows)
         embeds = adapters is not None and adapters.changes_embeddings(batch.adapters)
-        self._buffers.fill(batch, [adapters.slot(key) for key in batch.adapters] if adapters else -1, shape, embeds)
+        self._buffers.fill(batch, [adapters.slot(key) for key in batch.adapters] if adapters else [], shape, embeds)
         if shape in graphs and self.graph_states is not None:
             if embeds:
                 self._embed(self._views(shape), batch)
@@ -138,7 +138,7 @@ class Stepper:
         network, buffers, views, states = self._network, self._buffers, self._views(shape), self.graph_states
         assert states is not None
         batch = probe_batch([1], self._blocks)
-        buffers.fill(batch, -1, shape)
+        buffers.fill(batch, [], shape)
 
         def run() -> None:
             views.derive_inputs()

@@ -81,8 +81,8 @@ def score(logits: Tensor, tokens: Sequence[int], alternatives: int) -> Scores:
 def score_draws(tokens: Tensor, logprobs: Tensor, adjusted: Tensor) -> Tensor:
     """Each token beside its logprob, or beside NaN where its adjusted logit shows that nothing could be drawn."""
     ids = tokens[:, None]
-    own = logprobs.gather(1, ids).masked_fill_(~adjusted.gather(1, ids).isfinite(), torch.nan)
-    return torch.cat((ids.double(), own.double()), dim=1)
+    own = logprobs.gather(1, ids).where(adjusted.gather(1, ids).abs_() < torch.inf, torch.nan)
+    return torch.cat((ids.double(), own), dim=1)
 
 
 def next_draft_tokens(rows: Sequence[Row]) -> list[int]:

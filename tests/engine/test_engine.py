@@ -5,6 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from kserve_llm.engine.cache import BlockPool
 from kserve_llm.types import FinishReason
 from tests.support.engine import finish, job, load_engine, tokens_of
 from tests.support.tiny import EOS, SECOND_EOS, save_tiny_model
@@ -155,6 +156,21 @@ def test_a_reply_holds_no_bad_word_even_where_a_draft_does(tiny_model, run_ahead
     (reply,) = engine.generate([replace(looping, bad_words=((30,) * 6,))])
     assert [token.id for token in reply] == [30, 30, 30, 30, 30, 31] * 20  # the prompt does not count
     assert engine.stats().accepted_draft_tokens > 30
+
+
+def test_each_block_is_sent_to_the_runner_once(engine, monkeypatch):
+    forward, updates = engine.runner.forward, []
+    monkeypatch.setattr(engine.runner, "forward", lambda batch: updates.extend(batch.table_updates) or forward(batch))
+    engine.generate([job(0, prompt(1000), 40)])
+    assert [index for _, index, _ in updates] == list(range(65))
+
+
+def test_a_prompt_that_does_not_fit_is_not_looked_up_again_at_each_step(tiny_model, monkeypatch):
+    engine, lookups = load_engine(tiny_model, kv_cache_size="256Ki", speculation=False), []
+    find, length = BlockPool.find, engine.info.num_blocks * 10
+    monkeypatch.setattr(BlockPool, "find", lambda pool, hashes: lookups.append(hashes) or find(pool, hashes))
+    replies = engine.generate([job(index, prompt(length, seed=index), 30) for index in range(2)])
+    assert ([len(reply) for reply in replies], len(lookups)) == ([30, 30], 3)
 
 
 def test_a_job_may_bring_its_own_end_tokens(engine):

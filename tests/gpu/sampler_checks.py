@@ -36,6 +36,16 @@ def the_kernels_equal_their_twins(vocabulary):
     )
 
 
+def compiled_kernels(capability):
+    """The names of those that compile for a GPU that is not there, at Llama 3's vocabulary."""
+    from kserve_llm.kernels.cuda import sampling
+    from tests.gpu.compiling import _compiling
+
+    with _compiling(capability) as compiled:
+        sampling.trial(SamplingKernels(sampling.penalize, sampling.mask, sampling.draw), torch.device("cpu"), 128256)
+    return [kernel.name for kernel in compiled.values() if kernel.asm["cubin"]]
+
+
 def the_draw_equals_its_twin_on_awkward_rows(vocabulary):
     from kserve_llm.kernels.cuda.sampling import draw
 

@@ -1,5 +1,6 @@
 """A GPU's sampler, on the pretend device."""
 
+import multiprocessing
 from dataclasses import replace
 
 import pytest
@@ -38,6 +39,16 @@ def test_the_draw_equals_its_twin_on_awkward_rows(gpu, small_blocks, vocabulary)
 @pytest.mark.parametrize(("rows", "kernels"), [(14, "triton"), (140, "reference")])
 def test_it_samples_as_a_cpu_does_without_waiting(gpu, rows, kernels):
     sampler_checks.it_samples_as_a_cpu_does(rows, kernels, gpu.watch())
+
+
+@pytest.mark.slow
+@pytest.mark.triton
+@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_the_kernels_compile(capability, monkeypatch):
+    """In a process of its own, where Triton has never been told to interpret."""
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert pool.apply(sampler_checks.compiled_kernels, [capability]) == ["_penalize", "_mask", "_draw"]
 
 
 def test_a_broken_kernel_gives_way_to_its_twin(gpu, monkeypatch, caplog):

@@ -11,6 +11,7 @@ import torch
 
 from kserve_llm.errors import StartupError
 from tests.support.adapters import adapter_spec, install, save_adapter, save_variant
+from tests.support.engine import job, load_engine
 from tests.support.families import save_family
 from tests.support.runner import largest_error, load, make_batch, random_prompts, runner_logprobs
 from tests.support.server import wait_for
@@ -103,6 +104,7 @@ def test_a_failed_start_is_one_line_and_leaves_no_worker(tiny_model):
 def idle_ranks(tiny_model):
     script = f"""
 import sys
+from tests.support.engine import job, load_engine
 from tests.support.runner import load
 runner = load({tiny_model!r}, tensor_parallel_size=2)
 print("ready", flush=True)
@@ -128,3 +130,14 @@ def test_no_worker_outlives_rank_0(idle_ranks):
     first, worker = idle_ranks
     first.kill()
     wait_for(lambda: not is_alive(worker), "the worker to end")
+
+
+@pytest.mark.slow
+def test_two_ranks_run_ahead_with_drafts(tiny_model):
+    jobs = [job(index, PROMPTS[index][:9], 60, temperature=1.0, logit_bias={30: 9.0}) for index in range(2)]
+    engine = load_engine(tiny_model, True, tensor_parallel_size=2)
+    with contextlib.closing(engine.runner):
+        replies = engine.generate(jobs)
+    assert engine.stats().drafted_tokens > engine.stats().accepted_draft_tokens > 0
+    for ours, expected in zip(replies, load_engine(tiny_model, speculation=False).generate(jobs), strict=True):
+        assert [token.id for token in ours] == [token.id for token in expected]
