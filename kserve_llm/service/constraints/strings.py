@@ -8,6 +8,10 @@ Node = dict[str, Any]
 # By default only control characters may be escaped, so a model that starts on \u00f6 is made to finish with \u001f.
 JSON_OPTIONS = {"json_allow_general_unicode_escapes": True}
 PLAIN_KEY = r'[^"\\\x00-\x1F\x7F]*'  # a key that has one spelling only
+# A model that is kept from the key it wants may try to close the object, and would fill the key with brackets for
+# ever. So no key starts with one, and the empty key is a way out, whose value cannot run on as a string would.
+_FREE_KEY = rf'[^"\\\x00-\x1F\x7F}}\]]{PLAIN_KEY}'
+_FREE_KEYS: Node = {f"^{_FREE_KEY}$": {}, "^$": {"type": ["null", "boolean", "number"]}}
 _KEY_GUARD = "each key has one spelling"
 
 _YEAR = "(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
@@ -36,14 +40,14 @@ def guard_keys(group: list[Node]) -> None:
     describe the same object, whose patterns llguidance needs to be equal or disjoint.
     """
     patterns = _keys(group, "patternProperties")
-    names = [name for name in _keys(group, "properties", "required") if patterns or not re.fullmatch(PLAIN_KEY, name)]
+    names = [name for name in _keys(group, "properties", "required") if patterns or not re.fullmatch(_FREE_KEY, name)]
     for node in group:
         if node.get("additionalProperties") is not False and _keys([node], "properties", "patternProperties"):
-            allowed = _keys([node], "patternProperties") or patterns or [f"^{PLAIN_KEY}$"]
+            allowed = _keys([node], "patternProperties") or patterns
             guard = {
                 "$comment": _KEY_GUARD,
                 "properties": {name: {} for name in (*_keys([node], "properties"), *names)} if names else {},
-                "patternProperties": {pattern: {} for pattern in allowed},
+                "patternProperties": {pattern: {} for pattern in allowed} or _FREE_KEYS,
                 "additionalProperties": False,
             }
             _also(node, guard)

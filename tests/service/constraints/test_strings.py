@@ -29,6 +29,13 @@ def test_an_escaped_key_cannot_dodge_its_type(kit, name):
         assert not kit.accepts(spec, f'{{"{key}": "old"}}')
 
 
+def test_a_model_that_tries_to_close_the_object_inside_a_key_has_a_way_out(kit):
+    spec = kit.spec("json", AGE)
+    assert kit.accepts(spec, '{"age": 3, "": 0}')
+    assert kit.accepts(spec, '{"age": 3, "{a}": "b"}')
+    assert not kit.accepts(spec, '{"age": 3, "}}": 0}')
+
+
 def test_a_key_that_needs_an_escape_has_one_spelling(kit):
     spec = kit.spec("json", {"properties": {'a"\n': {"type": "integer"}}, "required": ['a"\n'], "type": "object"})
     assert kit.accepts(spec, r'{"a\"\n": 1, "b": 2}')
