@@ -62,6 +62,7 @@ class EngineConfig:
     adapter_memory: int | None = _setting(None, "Memory for resident adapters, such as 1Gi.", size=True, minimum=1)
     max_adapters: int = _limit(128, "Most adapters that are resident at once.")
     max_lora_rank: int = _limit(256, "Highest rank of an adapter.")
+    max_adapter_tokenizers: int = _limit(8, "Most tokenizers of adapters that are kept, where they differ.")
     adapter_dir: str | None = _setting(None, "Folder of adapters, as <name>/ or <name>/<version>/.")
     lora_modules: Sequence[str] = _setting((), "Adapters to load at start-up, as name=path.")
     allow_hub_adapters: Sequence[str] = _setting((), "Patterns of hub adapters that requests may load, as org/*.")
@@ -90,6 +91,7 @@ class Config(EngineConfig):
 
     model_version: str = _setting("1", "Version in V2 routes and replies.")
     model_alias: Sequence[str] = _setting((), "More names for the model. * answers to any name.")
+    adapter_base: Sequence[str] = _setting((), "More names that adapters may give as their base model.")
     generation_defaults: Mapping[str, Any] | str = _setting(
         {}, "Parameters that requests leave out, as JSON or a file."
     )

@@ -36,6 +36,8 @@ class GrammarSpec:
 
     source: str
     budget: ThinkingBudget | None = None
+    tokenizer_file: str | None = None  # these two are the model's by default
+    eos_token_ids: frozenset[int] | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -52,7 +52,9 @@ class Engine:
         self.config = config
         self._run_ahead = self._cache.paged and (info.device != "cpu" if run_ahead is None else run_ahead)
         self._sampler = Sampler(runner.local, self._run_ahead) if info.device == "cpu" else GpuSampler(runner.local)
-        self.grammars = Grammars(info.folder, info.vocab_size, info.eos_token_ids, config.trust_remote_code)
+        self.grammars = Grammars(
+            info.folder, info.vocab_size, info.eos_token_ids, config.trust_remote_code, config.max_adapter_tokenizers
+        )
         self._processors = Processors(config.logits_processors, info.folder, config.trust_remote_code)
         self._mask_threads = ThreadPoolExecutor(min(info.threads, 8), "masks")
         self._sequences: dict[int, Sequence] = {}

@@ -55,6 +55,7 @@ class Network(Protocol):
     weight_bytes: int
     rope_switch: int | None
     targets: dict[str, TargetModule]  # by the module's name in transformers; the head is not among them
+    unused: frozenset[str] = frozenset()  # linear modules that text never passes through, such as cross-attention
     embedding_name: str
     head_name: str
     embedding_scale: float  # what `embed` multiplies the stored rows by

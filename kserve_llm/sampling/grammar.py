@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 import json
+import os
 import threading
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -121,8 +123,12 @@ class GrammarMatcher:
 class Grammars:
     """The engine's compiled grammars. Each is compiled once, on a worker thread."""
 
-    def __init__(self, folder: str, vocab_size: int, eos_token_ids: Collection[int], trust_remote_code: bool) -> None:
-        self._folder, self._trust_remote_code = folder, trust_remote_code
+    def __init__(
+        self, source: str, vocab_size: int, eos_token_ids: Collection[int], trust_remote_code: bool, max_others: int = 8
+    ) -> None:
+        """`source` is a model's folder, or a tokenizer's file. `max_others` bounds the tokenizers of adapters."""
+        self._source, self._trust_remote_code = source, trust_remote_code
+        self._others: LRUCache[object, Grammars] = LRUCache(max_others)
         self._vocab_size, self._eos = vocab_size, eos_token_ids
         self._vocabulary: LLTokenizer | None = None
         self._loading = threading.Lock()
@@ -131,6 +137,11 @@ class Grammars:
         threading.stack_size(STACK_BYTES)  # for every later thread: masks are computed on the caller's
 
     def compile(self, spec: GrammarSpec) -> Future[GrammarMatcher]:
+        source, eos = key = spec.tokenizer_file or self._source, spec.eos_token_ids or self._eos
+        if key != (self._source, self._eos):
+            if key not in self._others:
+                self._others[key] = Grammars(source, self._vocab_size, eos, self._trust_remote_code)
+            return self._others[key].compile(spec)
         compiled = self._cache.get(spec.source)
         if compiled is None or (compiled.done() and (compiled.exception() or compiled.result().spoiled)):
             compiled = self._pool.submit(lambda: _CompiledGrammar(self.vocabulary(), spec.source))
@@ -145,8 +156,11 @@ class Grammars:
         """Loading holds the GIL, for a time in proportion to the vocabulary's size, so a server asks at start-up."""
         with self._loading:
             if self._vocabulary is None:
-                tokenizer = read_tokenizer(self._folder, self._trust_remote_code)
-                self._vocabulary = load_vocabulary(tokenizer.backend_tokenizer.to_str(), self._vocab_size, self._eos)
+                if os.path.isfile(self._source):
+                    layout = Path(self._source).read_text("utf-8")
+                else:
+                    layout = read_tokenizer(self._source, self._trust_remote_code).backend_tokenizer.to_str()
+                self._vocabulary = load_vocabulary(layout, self._vocab_size, self._eos)
             return self._vocabulary
 
     def _deliver(

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from kserve_llm.config import Config
 from kserve_llm.errors import NotFound, excerpt
 from kserve_llm.service.generate import Service
+from kserve_llm.service.pipeline import TextPipeline
 from kserve_llm.service.request import AdapterRef
 
 _PLACEHOLDERS = (None, "", "tgi", "dummy")  # what clients send when they were given only a URL
@@ -32,6 +33,9 @@ class Target(NamedTuple):
     @property
     def version(self) -> str:
         return "+".join(adapter.version or "1" for adapter in self.adapters) or self.service.config.model_version
+
+    async def pipeline(self) -> TextPipeline:
+        return await self.service.pipeline(self.adapters)
 
 
 class Catalog:

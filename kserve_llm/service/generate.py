@@ -5,10 +5,9 @@ import itertools
 import logging
 import secrets
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import is_dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from enum import StrEnum
-from typing import Any, TypeVar
 
 from kserve_llm.config import Config
 from kserve_llm.engine.process.handle import EngineProcess
@@ -21,30 +20,15 @@ from kserve_llm.service.choice import Choice
 from kserve_llm.service.constraints.cache import Constraints
 from kserve_llm.service.generation import Generation
 from kserve_llm.service.metrics import Metrics
-from kserve_llm.service.request import Chat, Prompt, Request
+from kserve_llm.service.pipeline import TextPipeline
+from kserve_llm.service.request import AdapterRef, Request
 from kserve_llm.service.text.formats.plan import Enforcement
 from kserve_llm.service.text.prompt import Encoded, Prompts, load_tokenizer
 from kserve_llm.storage.model import fetch_model
-from kserve_llm.system.threads import SHARED, Pool
+from kserve_llm.system.threads import SHARED
 from kserve_llm.types import AdapterLoaded, Cancel, Event, Job, ModelInfo, Submit
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
-_LARGE_PROMPT = 32 * 1024  # characters
-
-
-def _size_of(prompts: Sequence[Prompt]) -> int:
-    """Characters in all that a template may write: tools, calls, thoughts. Counting stops past `_LARGE_PROMPT`."""
-    size = sum(len(prompt) for prompt in prompts if not isinstance(prompt, Chat))
-    waiting: list[Any] = [prompt for prompt in prompts if isinstance(prompt, Chat)]
-    while waiting and size <= _LARGE_PROMPT:
-        value = waiting.pop()
-        value = vars(value) if is_dataclass(value) else value
-        if isinstance(value, str):
-            size += len(value)
-        elif isinstance(value, dict | list | tuple) and (size := size + 8 * len(value)) <= _LARGE_PROMPT:
-            waiting += [*value, *value.values()] if isinstance(value, dict) else value
-    return size
 
 
 class State(StrEnum):
@@ -59,7 +43,7 @@ class State(StrEnum):
 class Service:
     """Turns requests into jobs for one engine, and hands the engine's outputs to their generations."""
 
-    info: ModelInfo  # these two are set once it has loaded
+    info: ModelInfo  # these are set once it has loaded
     prompts: Prompts
 
     def __init__(self, name: str, config: Config) -> None:
@@ -72,7 +56,6 @@ class Service:
         self._job_ids = itertools.count()
         self._jobs: dict[int, Generation] = {}
         self._preparing = 0  # sequences that count against the queue, but are not yet with the engine
-        self._tokenizers = Pool("tokenize", 2, huge=_LARGE_PROMPT)
 
     @property
     def ready(self) -> bool:
@@ -91,7 +74,7 @@ class Service:
             loading.add_done_callback(lambda done: done.cancelled() or done.exception())
             self.info = self.metrics.info = await self._engine.load(replace(self.config.engine(), model_id=folder))
             await SHARED.run(self._prepare_text, await loading)
-            await self.adapters.start(self.info)
+            await self.adapters.start(self.info, self._pipeline)
         except BaseException:
             self.state = State.FAILED
             self._engine.kill()
@@ -104,7 +87,7 @@ class Service:
         self.prompts = Prompts(tokenizer, config, info)
         self._operator_defaults = validate.operator_defaults(config, info.vocab_size)
         self._model_defaults = validate.model_defaults(info.generation_config)
-        self._constraints = Constraints(config, info, tokenizer)
+        self._pipeline = TextPipeline(self.prompts, Constraints(config, info, tokenizer))
         self._processors = Processors(config.logits_processors, info.folder, config.trust_remote_code)
         if names := ", ".join(self._processors.names):
             logger.warning("Logits processors run the operator's own code inside this server: %s", names)
@@ -124,19 +107,10 @@ class Service:
             reasons = {State.LOADING: "is still loading", State.DRAINING: "is shutting down"}
             raise Unavailable(f"the model {self.name} {reasons.get(self.state, 'has failed')}")
 
-    async def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
-        return (await self._off_loop([prompt], lambda: self.prompts.encode(prompt, add_special_tokens))).ids
-
-    async def token_spans(self, text: str, add_special_tokens: bool | None = None) -> list[tuple[int, int, int]]:
-        return await self._off_loop([text], lambda: self.prompts.spans(text, add_special_tokens))
-
-    async def detokenize(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        return await self._off_loop([ids], lambda: self.prompts.decode(ids, skip_special_tokens))
-
-    async def _off_loop(self, prompts: Sequence[Prompt], work: Callable[[], T]) -> T:
-        if not (self._preparing and self.state is State.DRAINING):
-            self.require_ready()
-        return await self._tokenizers.run(work, size=_size_of(prompts))
+    async def pipeline(self, adapters: Sequence[AdapterRef] = ()) -> TextPipeline:
+        """What tokenizes for the model, or for these adapters."""
+        self.require_ready()
+        return (await self.adapters.resolve(adapters)).pipeline if adapters else self._pipeline
 
     async def generate(self, request: Request) -> Generation:
         """Queue every choice or none. The caller must `close` the result if it stops reading."""
@@ -160,10 +134,12 @@ class Service:
             raise
 
     async def _admit(self, request: Request, arrived: float) -> Generation:
-        config, vocabulary = self.config, self.prompts.vocabulary
+        resolved = await self.adapters.resolve(request.adapters) if request.adapters else None
+        pipeline = resolved.pipeline if resolved else self._pipeline
+        config, vocabulary = self.config, pipeline.prompts.vocabulary
         layers = (self._operator_defaults, request.defaults, self._model_defaults, request.fallbacks)
         parameters = validate.merged(request.parameters, *layers, Parameters(seed=secrets.randbits(53)))
-        prompts = await self._off_loop(request.prompts, lambda: self._encode(request, parameters))
+        prompts = await pipeline.run(request.prompts, lambda: self._encode(pipeline.prompts, request, parameters))
         samplings = [
             validate.sampling_for(parameters, request.parameters, len(prompt.ids), self.info, request.clamp_max_tokens)
             for prompt in prompts
@@ -175,8 +151,8 @@ class Service:
             if index and prompt.chat is prompts[index - 1].chat:
                 enforcements.append(enforcements[-1])
             else:
-                enforcements.append(await self._constraints.enforcement(request.constraint, prompt.plan))
-        lease = await self.adapters.acquire(request.adapters) if request.adapters else None
+                enforcements.append(await pipeline.constraints.enforcement(request.constraint, prompt.plan))
+        lease = await self.adapters.acquire(resolved) if resolved else None
         choices: list[Choice] = []
         for prompt, sampling, enforcement in zip(prompts, samplings, enforcements, strict=True):
             for choice in range(request.n):
@@ -189,19 +165,10 @@ class Service:
                     tuple(request.processors),
                     lease.key if lease else None,
                     request.cache_salt or "",
+                    pipeline.prompts.eos_token_ids if resolved else None,
                 )
                 choices.append(Choice(len(choices), job, prompt, enforcement, request, parameters, vocabulary))
-        generation = Generation(
-            request,
-            parameters,
-            choices,
-            vocabulary,
-            config,
-            self.metrics,
-            arrived,
-            self._release,
-            self._constraints.check_call,
-        )
+        generation = Generation(request, parameters, choices, pipeline, config, self.metrics, arrived, self._release)
         left = arrived + config.request_timeout - time.monotonic()
         deadline = asyncio.get_running_loop().call_later(left, lambda: generation.close(self._too_late()))
         generation.ended.add_done_callback(lambda _: deadline.cancel())
@@ -214,19 +181,19 @@ class Service:
             raise stopped
         return generation
 
-    def _encode(self, request: Request, parameters: Parameters) -> list[Encoded]:
+    def _encode(self, encoder: Prompts, request: Request, parameters: Parameters) -> list[Encoded]:
         for spec in request.processors:
             self._processors.check(spec)
         keep = validate.kept_tokens(parameters, request.parameters, self.info)
         prompts = []
         for prompt in request.prompts:
-            encoded = self.prompts.encode(prompt, request.add_special_tokens, keep)
+            encoded = encoder.encode(prompt, request.add_special_tokens, keep)
             if not encoded.ids:
-                if (bos := self.prompts.tokenizer.bos_token_id) is None:
+                if (bos := encoder.tokenizer.bos_token_id) is None:
                     raise InvalidRequest("must not be empty: this model has no BOS token", field="prompt")
                 encoded = replace(encoded, ids=[bos])
             # A tokenizer may know added tokens that the model lacks.
-            prompts.append(replace(encoded, ids=self.prompts.checked(encoded.ids)))
+            prompts.append(replace(encoded, ids=encoder.checked(encoded.ids)))
         return prompts
 
     def _too_late(self) -> RequestError:

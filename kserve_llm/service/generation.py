@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kserve_llm.config import Config
@@ -11,9 +11,9 @@ from kserve_llm.errors import GenerationFailed, RequestError
 from kserve_llm.parameters import Parameters
 from kserve_llm.service.choice import Choice
 from kserve_llm.service.metrics import Metrics
-from kserve_llm.service.request import Chunk, PromptDetails, Reply, Request, Tool, ToolCall
+from kserve_llm.service.pipeline import TextPipeline
+from kserve_llm.service.request import Chunk, PromptDetails, Reply, Request, ToolCall
 from kserve_llm.service.text.detokenize import describe
-from kserve_llm.service.text.vocabulary import Vocabulary
 from kserve_llm.system.threads import SHARED
 from kserve_llm.types import Output, Start
 
@@ -39,12 +39,11 @@ class Generation:
         request: Request,
         parameters: Parameters,
         choices: list[Choice],
-        vocabulary: Vocabulary,
+        pipeline: TextPipeline,
         config: Config,
         metrics: Metrics,
         arrived: float,
         release: Callable[[list[int]], None],
-        check_call: Callable[[Tool, str], Awaitable[None]],
     ) -> None:
         self.model, self.request, self.choices = metrics.model, request, choices
         self.parameters = parameters  # with the defaults and the seed filled in
@@ -53,8 +52,8 @@ class Generation:
         self.error: RequestError | None = None
         self.outputs = [""] * len(choices) if config.log_text else None  # each choice's text, for the log
         self.ended = asyncio.get_running_loop().create_future()  # the engine has nothing more to do for it
-        self._vocabulary, self._metrics, self._release = vocabulary, metrics, release
-        self._check_call = check_call
+        self._pipeline = pipeline  # while this holds it, an adapter's tokenizer keeps the file that the engine reads
+        self._metrics, self._release = metrics, release
         self._live = {choice.job.id: choice for choice in choices}
         self._chunks: list[Chunk] = []
         self._max_unread = config.max_unread_tokens * len(choices)
@@ -162,7 +161,7 @@ class Generation:
         if not (tool := choice.strict_tools.get(call.name)):
             return
         try:
-            await self._check_call(tool, call.arguments)
+            await self._pipeline.constraints.check_call(tool, call.arguments)
         except RequestError as error:
             self.close(error)
             self.error, self._chunks = error, []
@@ -180,7 +179,7 @@ class Generation:
     def _prompt_details(self, number: int) -> PromptDetails:
         if number not in self._details:
             prompt = self.choices[number * self.request.n].prompt
-            tokens = describe(self._vocabulary, prompt.ids, self._starts[number].prompt)
+            tokens = describe(self._pipeline.prompts.vocabulary, prompt.ids, self._starts[number].prompt)
             text = "".join(each.text for each in tokens) if prompt.text is None else prompt.text
             self._details[number] = PromptDetails(text, tokens)
         return self._details[number]

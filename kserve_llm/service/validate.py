@@ -71,7 +71,9 @@ def operator_defaults(config: Config, vocab_size: float = math.inf) -> Parameter
             raise StartupError(f"{flag} has no {excerpt(unknown[0])}; it takes {', '.join(PARAMETERS)}")
         defaults = Parameters(**{name: _typed(name, value) for name, value in values.items()})
         check_parameters(defaults, config, vocab_size)
-    except (InvalidRequest, json.JSONDecodeError) as error:
+    except json.JSONDecodeError as error:
+        raise StartupError(f"{flag} is not plain JSON: {error}") from None
+    except InvalidRequest as error:
         raise StartupError(f"{flag}: {error}") from None
     return defaults
 

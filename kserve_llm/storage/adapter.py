@@ -1,16 +1,32 @@
-"""The table of contents of an adapter's weights. This imports no torch.
+"""An adapter's files, and the table of contents of its weights. This imports no torch.
 
 safetensors' own readers either map the file, which kills the process if someone overwrites it meanwhile, or copy it
 while holding the interpreter's lock, which stalls the engine.
 """
 
+import contextlib
 import json
 import math
+import re
+from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 from kserve_llm.errors import InvalidRequest, excerpt
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+TOKENIZER = "tokenizer.json"
+# An adapter may have any of these too. Each may have this many bytes.
+TOKENIZER_FILES = {
+    TOKENIZER: 64 * 2**20,
+    "tokenizer_config.json": 4 * 2**20,
+    "special_tokens_map.json": 2**20,
+    "generation_config.json": 2**20,
+    "chat_template.jinja": 2**20,
+    "chat_template.json": 2**20,
+    "additional_chat_templates/tool_use.jinja": 2**20,
+}
+# The parts of a multimodal model that text never passes through, by their names in transformers.
+_TOWER = re.compile(r"(base_model\.model\.)?(model\.)?[a-z_]*(vision|visual|image|audio|projector|connector)[a-z_]*\.")
 _FLOATS = {"F16": ("float16", 2), "BF16": ("bfloat16", 2), "F32": ("float32", 4), "F64": ("float64", 8)}
 _LARGEST_HEADER = 16 * 2**20
 
@@ -21,6 +37,26 @@ class TensorEntry(NamedTuple):
     dtype: str  # torch's name for it
     shape: tuple[int, ...]
     offset: int  # from the start of the file
+
+
+def size_limits(largest_weights: int) -> dict[str, int]:
+    """Each file that is read, with its most bytes. The weights come last, so a download that has them is complete."""
+    return {CONFIG: 2**20, **TOKENIZER_FILES, WEIGHTS: largest_weights}
+
+
+def is_in_tower(tensor_name: str) -> bool:
+    return _TOWER.match(tensor_name) is not None
+
+
+@contextlib.contextmanager
+def naming_file(name: str) -> Iterator[None]:
+    """Turns a fault in reading one of an adapter's files into a refusal."""
+    try:
+        yield
+    except OSError as error:
+        raise InvalidRequest(f"{name} cannot be read: {error.strerror}") from None
+    except ValueError as error:
+        raise InvalidRequest(f"{name} {error}") from None
 
 
 def read_header(stream: BinaryIO, size: int) -> dict[str, TensorEntry]:

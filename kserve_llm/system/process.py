@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import pickle
+import resource
 import signal
 import socket
 import subprocess
@@ -12,6 +13,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+NO_THREADS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 _HEADER = 8  # bytes before each pickled message, which hold its length
 
 
@@ -55,6 +57,14 @@ class Child(subprocess.Popen[bytes]):
         super().__init__(command, stdin=subprocess.PIPE, pass_fds=descriptors, env=os.environ | environment)
         for end in theirs:
             end.close()
+
+
+def limit_memory(nbytes: int) -> None:
+    """For a child that works on what strangers wrote, and is expected to crash now and then."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a crash's message may quote the request
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(ValueError):  # there is a lower limit already
+        resource.setrlimit(resource.RLIMIT_DATA, (nbytes, nbytes))
 
 
 def attach() -> list[Channel]:

@@ -8,7 +8,7 @@ from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest, StartupError
 from kserve_llm.parameters import Parameters
 from kserve_llm.service import validate
-from kserve_llm.service.generate import _LARGE_PROMPT, _size_of
+from kserve_llm.service.pipeline import _LARGE_PROMPT, _size_of
 from kserve_llm.service.request import Chat, Message, Tool, ToolCall
 
 INFO = SimpleNamespace(max_model_len=100, num_blocks=50)

@@ -11,6 +11,10 @@ from safetensors.torch import load_file, save_file
 from kserve_llm.types import AdapterPart, AdapterSpec
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CHATML = (
+    "{{ bos_token }}{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}{{ eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 def _base(model, dtype=torch.float32):
@@ -42,6 +46,26 @@ def save_variant(adapter, folder, seed):
     tensors = load_file(adapter / WEIGHTS)
     varied = {name: tensor.std() * torch.randn(tensor.shape, generator=generator) for name, tensor in tensors.items()}
     save_file(varied, folder / WEIGHTS)
+    return folder
+
+
+def save_chatml_tokenizer(folder, swapped=""):
+    """The tiny tokenizer with two tokens respelled, as Unsloth does it: 4 opens a turn, and 7 ends it and a reply.
+
+    Two letters in `swapped` trade their ids.
+    """
+    from tests.support.tiny import tiny_tokenizer
+
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template, tokenizer.eos_token = CHATML, "<|tool|>"
+    tokenizer.save_pretrained(folder)
+    for file in Path(folder).glob("tokenizer*.json"):
+        file.write_text(file.read_text().replace("<|user|>", "<|im_start|>").replace("<|tool|>", "<|im_end|>"))
+    if swapped:
+        layout, (one, other) = json.loads((folder / "tokenizer.json").read_bytes()), swapped
+        vocabulary = layout["model"]["vocab"]
+        vocabulary[one], vocabulary[other] = vocabulary[other], vocabulary[one]
+        (folder / "tokenizer.json").write_text(json.dumps(layout))
     return folder
 
 

@@ -122,7 +122,8 @@ async def count_tokens(call: Call) -> TokenCount:
     _report_built_in_tools(call, body)
     request = await call.parse(lambda: body.request(target))
     try:
-        return {"input_tokens": len(await target.service.tokenize(request.prompts[0]))}
+        pipeline = await target.pipeline()
+        return {"input_tokens": len(await pipeline.tokenize(request.prompts[0]))}
     except RequestError as error:
         error.field = request.field_names.get(error.field or "", error.field)
         raise

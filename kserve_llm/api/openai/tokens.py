@@ -83,20 +83,21 @@ async def tokenize(call: Call) -> Any:
         raise InvalidRequest("cannot be combined with `prompt`", field=for_chat[0])
     if body.prompt is None and "messages" not in for_chat:
         raise InvalidRequest("is required, or else `messages` or `inputs`", field="prompt")
-    service = (await call.find(body.model)).service
+    target = await call.find(body.model)
+    pipeline = await target.pipeline()
     prompt = await call.parse(body.chat) if body.prompt is None else body.prompt
-    ids = await service.tokenize(prompt, body.add_special_tokens)
-    to_strings = service.prompts.tokenizer.convert_ids_to_tokens
+    ids = await pipeline.tokenize(prompt, body.add_special_tokens)
+    to_strings = pipeline.prompts.tokenizer.convert_ids_to_tokens
     strings = await large.WRITERS.run(to_strings, ids, size=len(ids)) if body.return_token_strs else None
-    return Tokenized(tokens=ids, count=len(ids), max_model_len=service.info.max_model_len, token_strs=strings)
+    return Tokenized(tokens=ids, count=len(ids), max_model_len=target.service.info.max_model_len, token_strs=strings)
 
 
 async def detokenize(call: Call) -> Detokenized:
     """Turn token ids into text."""
     body = await call.body(DetokenizeRequest)
-    service = (await call.find(body.model)).service
+    pipeline = await (await call.find(body.model)).pipeline()
     try:
-        return {"prompt": await service.detokenize(body.tokens)}
+        return {"prompt": await pipeline.detokenize(body.tokens)}
     except InvalidRequest as error:
         error.field = "tokens"
         raise

@@ -88,7 +88,8 @@ async def tokenize(call: Call) -> Any:
     try:
         body = await call.body(TokenizeRequest)
         target = await call.find(body.model)
-        spans = await target.service.token_spans(body.inputs, body.add_special_tokens)
+        pipeline = await target.service.pipeline(body.parameters.adapters(target))
+        spans = await pipeline.token_spans(body.inputs, body.add_special_tokens)
     except RequestError as error:
         error.field = _FIELD_NAMES.get(error.field or "", error.field)
         return call.refuse(TGI, error)

@@ -40,7 +40,7 @@ class TokenizeRequest(RequestSchema):
     inputs: str
     """The prompt."""
     parameters: GenerateParameters = Field(default_factory=lambda: GenerateParameters.model_validate({}))
-    """How to generate. /tokenize checks their types, and always describes the whole prompt."""
+    """How to generate. /tokenize uses only the adapter, and always describes the whole prompt."""
     add_special_tokens: bool | None = None
     """Add the tokenizer's BOS and the like. By default, unless the prompt starts with BOS."""
     model: str | None = None

@@ -201,13 +201,13 @@ class WrappedModel(Network):
 
     def keep_adaptable_targets(self) -> None:
         """An adapter finds its rows by position, so it cannot change an expert, or a layer that is not called."""
-        self.targets = {
+        plain = {
             name: target
             for name, target in self.targets.items()
-            if self._aligned.get(name)
-            and "experts" not in name.split(".")
-            and "restored" not in vars(self.model.get_submodule(name).weight)
+            if "experts" not in name.split(".") and "restored" not in vars(self.model.get_submodule(name).weight)
         }
+        self.targets = {name: target for name, target in plain.items() if self._aligned.get(name)}
+        self.unused = frozenset(plain.keys() - self._aligned.keys())
 
     def embed(self, tokens: Tensor, out: Tensor) -> None:
         out.copy_(self._embed(tokens))

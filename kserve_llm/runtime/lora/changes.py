@@ -15,7 +15,8 @@ from torch import Tensor
 
 from kserve_llm.errors import InvalidRequest, excerpt
 from kserve_llm.models.network import Network
-from kserve_llm.storage.adapter import CONFIG, WEIGHTS, read_header
+from kserve_llm.runtime.lora.names import Spelling, possible_spellings, spelling_of
+from kserve_llm.storage.adapter import CONFIG, WEIGHTS, is_in_tower, read_header
 from kserve_llm.types import AdapterPart
 
 _OTHER_BASE = "it may be for another base model"
@@ -78,11 +79,15 @@ def _read_tensors(part: AdapterPart) -> dict[str, Tensor]:
             content, dtype=getattr(torch, dtype), count=math.prod(shape), offset=offset
         ).view(shape)
         for name, (dtype, shape, offset) in read_header(header, size).items()
+        if not is_in_tower(name)
     }
 
 
 def _read_part(part: AdapterPart, network: Network, max_rank: int) -> Changes:
-    tensors, options, changes = _read_tensors(part), part.config, Changes()
+    stored, options, changes = _read_tensors(part), part.config, Changes()
+    own, spellings = spelling_of(network), possible_spellings(network, stored)
+    tensors = {spellings[0].translate(name, own): tensor for name, tensor in stored.items()}
+    tensors = {name: tensor for name, tensor in tensors.items() if name.partition(".lora_")[0] not in network.unused}
 
     def take(name: str, *shape: int) -> Tensor:
         if name not in tensors:
@@ -102,7 +107,8 @@ def _read_part(part: AdapterPart, network: Network, max_rank: int) -> Changes:
     for name, width in ((embedding, network.hidden_size), (head, network.head.in_features)):
         # With ensure_weight_tying, peft saves both of a tied pair and lists only one.
         tied = options.get("ensure_weight_tying") and embedding in changes.replaced and f"{name}.weight" in tensors
-        if tied or any(f".{name}".endswith(f".{saved}") for saved in options.get("modules_to_save") or ()):
+        listed = tuple(f".{saved}" for saved in options.get("modules_to_save") or ())
+        if tied or any(f".{own.translate(name, spelling)}".endswith(listed) for spelling in spellings):
             bias = take(f"{name}.bias", vocabulary) if name == head and f"{name}.bias" in tensors else None
             changes.replaced[name] = take(f"{name}.weight", vocabulary, width), bias
         for copy in (name, f"{name}.base_layer"):
@@ -112,11 +118,13 @@ def _read_part(part: AdapterPart, network: Network, max_rank: int) -> Changes:
                 changes.unchanged[f"{name}.bias"] = take(f"{copy}.bias", vocabulary)
 
     try:
-        for name, (inputs, outputs) in widths.items():
-            tied = options.get("ensure_weight_tying") and name == head and f"{name}.lora_A.weight" in tensors
-            if not (tied or is_target(options, name, inner=name in network.targets)):
-                continue
-            rank, scaling = rank_and_scaling(options, name)
+        choices = [_targets(options, network, spelling) for spelling in spellings]
+        adapted = {name.partition(".lora_")[0] for name in tensors if ".lora_" in name}
+        targets = next((choice for choice in choices if choice.keys() - {head} == adapted - {head}), choices[0])
+        if options.get("ensure_weight_tying") and head in adapted:
+            targets.setdefault(head, head)
+        for name, spelled in targets.items():
+            (inputs, outputs), (rank, scaling) = widths[name], rank_and_scaling(options, spelled)
             if rank > max_rank:
                 raise InvalidRequest(f"its rank must be at most {max_rank} (--max_lora_rank), got {rank}")
             factor = f"{name}.lora_embedding_%s" if name == embedding else f"{name}.lora_%s.weight"
@@ -132,8 +140,15 @@ def _read_part(part: AdapterPart, network: Network, max_rank: int) -> Changes:
         rule = "modules_to_save may hold only the embedding and the output head"
         raise InvalidRequest(f"the tensor {excerpt(unused, 200)} is not supported: {rule}")
     if not (changes.factors or changes.replaced):
-        raise InvalidRequest(f"it changes no layer of this model: {_OTHER_BASE}")
+        raise InvalidRequest(f"it changes no layer that text passes through in this model: {_OTHER_BASE}")
     return changes
+
+
+def _targets(options: Options, network: Network, spelling: Spelling) -> dict[str, str]:
+    """The modules that the config selects if it has this spelling, each with its name there."""
+    modules = (*network.targets, network.embedding_name, network.head_name)
+    names = {module: spelling_of(network).translate(module, spelling) for module in modules}
+    return {module: name for module, name in names.items() if is_target(options, name, inner=module in network.targets)}
 
 
 # peft's two rules are restated, since the engine starts seconds sooner without it. A test compares them.

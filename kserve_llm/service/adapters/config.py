@@ -7,18 +7,20 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest, excerpt
-from kserve_llm.storage.adapter import CONFIG
+from kserve_llm.storage.adapter import CONFIG, naming_file
 from kserve_llm.storage.model import one_line
 from kserve_llm.storage.text import json_object
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+# What quantized copies and mirrors add to a model's name: unsloth/llama-3-8b-bnb-4bit is meta-llama/Meta-Llama-3-8B.
+_AFFIXES = re.compile(r"^meta-|([-_](unsloth|hf|bnb|[48]-?bit|nf4|gptq|awq|int[48]|fp8(-dynamic|-block)?|bf16|fp16))+$")
 # These shape training or loading, and leave no trace in what saved weights compute.
 _INERT = {
     *("peft_type", "peft_version", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode"),
     *("lora_dropout", "fan_in_fan_out", "eva_config", "megatron_core", "qalora_group_size", "runtime_config"),
 }
 # The other initializations, such as PiSSA and LoftQ, change the base model's own weights.
-_CHOICES = {"task_type": ("CAUSAL_LM",), "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal")}
+_CHOICES = {"task_type": ("CAUSAL_LM",), "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "nora")}
 _OFF: tuple[Any, ...] = (False, "", [], {})  # so an option of a newer peft is accepted while it is not used
 
 
@@ -45,10 +47,10 @@ def read_options(raw: bytes, config: Config) -> dict[str, Any]:
     """The options that matter, as JSON with every default filled in. The same meaning gives the same value."""
     from peft import LoraConfig
 
-    try:
-        given = {name: value for name, value in json_object(raw).items() if value is not None}
-    except ValueError as error:
-        raise InvalidRequest(f"{CONFIG} {error}") from None
+    with naming_file(CONFIG):
+        # Unsloth adds notes on how it trained, such as unsloth_load_in_4bit.
+        given = {name: value for name, value in json_object(raw).items() if not name.startswith("unsloth_")}
+    given = {name: value for name, value in given.items() if value is not None}
     if given.get("peft_type") != "LORA":
         raise InvalidRequest(f"only LORA adapters are supported, but peft_type is {excerpt(given.get('peft_type'))}")
     _check_base(given.get("base_model_name_or_path"), config)
@@ -75,8 +77,12 @@ def _check_base(trained_on: object, config: Config) -> None:
     served = [name for name in (config.model_id, *config.model_alias) if name]
     if not (isinstance(trained_on, str) and _HUB_NAME.fullmatch(trained_on) and any(map(_HUB_NAME.fullmatch, served))):
         return
-    if trained_on.rpartition("/")[2].lower() not in {name.rpartition("/")[2].lower() for name in served}:
+    if _model_of(trained_on) not in map(_model_of, (*served, *config.adapter_base)):
         raise InvalidRequest(
             f"it was trained on another base model, {excerpt(trained_on)}; "
-            "if that is this model, give its name to --model_alias"
+            "if that is this model, give its name to --adapter_base or --model_alias"
         )
+
+
+def _model_of(name: str) -> str:
+    return _AFFIXES.sub("", name.rpartition("/")[2].lower())

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kserve_llm.config import Config
 from kserve_llm.errors import Forbidden, InvalidRequest, NotFound, StartupError, Unavailable, excerpt
-from kserve_llm.storage.adapter import CONFIG, WEIGHTS
+from kserve_llm.storage.adapter import CONFIG, TOKENIZER_FILES, WEIGHTS, size_limits
 
 ONLY_VERSION = "1"  # of an adapter that has no folders of versions
 _MARKS = (CONFIG, WEIGHTS, "adapter_model.bin")  # any of them makes a folder an adapter, if maybe a broken one
@@ -134,15 +134,21 @@ class Sources:
 
 
 def download(repository: str, revision: str | None, largest: int) -> Folder | None:
-    """The two files that are needed, from one commit. None if there is no such repository."""
+    """The files that are needed, from one commit. None if there is no such repository."""
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
     subject, commit = f"the adapter {repository}", revision
     try:
-        for file in (CONFIG, WEIGHTS):
-            if (size := get_hf_file_metadata(hf_hub_url(repository, file, revision=commit)).size or 0) > largest:
-                raise InvalidRequest(f"{subject} cannot be served: {file} must be at most {largest} bytes, got {size}")
-            folder = Path(hf_hub_download(repository, file, revision=commit)).parent
+        for file, limit in size_limits(largest).items():
+            try:
+                size = get_hf_file_metadata(hf_hub_url(repository, file, revision=commit)).size or 0
+            except errors.RemoteEntryNotFoundError:
+                if file in TOKENIZER_FILES:
+                    continue
+                raise
+            if size > limit:
+                raise InvalidRequest(f"{subject} cannot be served: {file} must be at most {limit} bytes, got {size}")
+            folder = Path(hf_hub_download(repository, file, revision=commit).removesuffix(file))
             commit = folder.name
     except InvalidRequest:
         raise

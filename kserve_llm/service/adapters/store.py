@@ -17,6 +17,8 @@ from kserve_llm.errors import Forbidden, InvalidRequest, NotFound, RequestError,
 from kserve_llm.service.adapters.files import AdapterFiles, read_files, signature
 from kserve_llm.service.adapters.residency import Lease, Residency
 from kserve_llm.service.adapters.sources import ONLY_VERSION, Adapter, Folder, Sources, download, is_name
+from kserve_llm.service.adapters.tokenizers import AdapterTokenizers
+from kserve_llm.service.pipeline import TextPipeline
 from kserve_llm.service.request import AdapterRef
 from kserve_llm.system.threads import SHARED, Pool, SingleFlight
 from kserve_llm.types import AdapterSpec, Command, ModelInfo
@@ -33,6 +35,13 @@ class AdapterCard(NamedTuple):
     resident: bool
 
 
+class Resolved(NamedTuple):
+    """A request's adapters as their files were at one moment, so that its weights and its tokenizer go together."""
+
+    members: list[tuple[Adapter, AdapterFiles, float]]  # each with its weight in the merge
+    pipeline: TextPipeline
+
+
 class AdapterStore:
     """One model's adapters: it finds them by name, reads their files, and keeps those in use resident."""
 
@@ -40,19 +49,20 @@ class AdapterStore:
         self._config = config
         self._sources = Sources(config)
         self.residency = Residency(send, config.max_adapters)
-        self._files = LRUCache[Folder, AdapterFiles](_REMEMBERED)
+        self._files = LRUCache[Folder, AdapterFiles](_REMEMBERED, _size_in_cache)
         self._downloads = LRUCache[tuple[str, str | None], Folder](_REMEMBERED)
         self._reading, self._listing = SingleFlight[AdapterFiles](), SingleFlight[dict[str, list[str]]]()
         self._downloading = SingleFlight[Folder | None](64, "adapters may be downloading")
         self._largest_file = self._value_bytes = 0  # until the model has loaded
 
-    async def start(self, info: ModelInfo) -> None:
+    async def start(self, info: ModelInfo, pipeline: TextPipeline) -> None:
         config = self._config
         if not config.serves_adapters:
             return
         if self._sources.directory and not await SHARED.run(os.path.isdir, self._sources.directory.path):
             raise StartupError(f"--adapter_dir {config.adapter_dir} is not a folder")
         await SHARED.run(importlib.import_module, "peft")
+        self._tokenizers = await SHARED.run(AdapterTokenizers, pipeline, config, info)
         self.residency.max_bytes = info.adapter_memory
         self._value_bytes = 4 if info.dtype == "float32" else 2
         # Saved in a wider type, and with copies of the embeddings, a file is larger than what becomes resident.
@@ -82,16 +92,28 @@ class AdapterStore:
         resident = self.residency.loaded_names()
         return [AdapterCard(name, versions, name in resident) for name, versions in listing.items()]
 
-    async def acquire(self, refs: Sequence[AdapterRef]) -> Lease:
+    async def resolve(self, refs: Sequence[AdapterRef]) -> Resolved:
+        return await self._resolve([(await self._require(ref), ref.weight) for ref in refs])
+
+    async def acquire(self, resolved: Resolved) -> Lease:
         """Several are merged. The result is resident until the lease is released."""
-        return await self._acquire([(await self._require(ref), ref.weight) for ref in refs])
+        adapters = [adapter for adapter, _, _ in resolved.members]
+        parts = tuple(replace(files.part, weight=weight) for _, files, weight in resolved.members)
+        key = hashlib.sha256(json.dumps([(part.config, part.digest, part.weight) for part in parts]).encode())
+        values = max(files.values for _, files, _ in resolved.members)
+        estimate = values * self._value_bytes // self._config.tensor_parallel_size
+        with self._naming_in_errors(adapters):
+            if estimate > (limit := self.residency.max_bytes):
+                raise InvalidRequest(f"it needs {estimate} bytes, but adapters may hold {limit} (--adapter_memory)")
+            name = "+".join(adapter.name for adapter in adapters)
+            return await self.residency.acquire(AdapterSpec(key.hexdigest(), parts), name, estimate)
 
     async def load(self, name: str) -> None:
         """Make an adapter resident ahead of its first request."""
         if name in self._sources.preloads and name not in self._sources.named:
             return await self.load_as(name, self._sources.preloads[name], replace_existing=True)
         self._forget_downloads(name)
-        (await self.acquire([AdapterRef(name)])).release()
+        (await self.acquire(await self.resolve([AdapterRef(name)]))).release()
 
     async def load_as(self, name: str, path: str, *, replace_existing: bool) -> None:
         """Make the adapter at `path` resident, and only if that works, give it a name."""
@@ -112,7 +134,7 @@ class AdapterStore:
             raise Forbidden(message, field="lora_path")
         if not versions:
             raise NotFound(f"there is no adapter in {excerpt(path)}", code="model_not_found")
-        (await self._acquire([(Adapter(name, *versions.popitem()), 1.0)])).release()
+        (await self.acquire(await self._resolve([(Adapter(name, *versions.popitem()), 1.0)]))).release()
         self._sources.named[name] = folder
 
     async def unload(self, name: str) -> None:
@@ -165,20 +187,14 @@ class AdapterStore:
             del self._downloads[address]
         return bool(addresses)
 
-    async def _acquire(self, members: list[tuple[Adapter, float]]) -> Lease:
-        parts, values = [], 0
-        for found, weight in members:
-            with self._naming_in_errors([found]):
-                files = await self._current_files(found.folder)
-            parts.append(replace(files.part, weight=weight))
-            values = max(values, files.values)
-        key = hashlib.sha256(json.dumps([(part.config, part.digest, part.weight) for part in parts]).encode())
-        name = "+".join(found.name for found, _ in members)
-        estimate = values * self._value_bytes // self._config.tensor_parallel_size
-        with self._naming_in_errors([found for found, _ in members]):
-            if estimate > (limit := self.residency.max_bytes):
-                raise InvalidRequest(f"it needs {estimate} bytes, but adapters may hold {limit} (--adapter_memory)")
-            return await self.residency.acquire(AdapterSpec(key.hexdigest(), tuple(parts)), name, estimate)
+    async def _resolve(self, adapters: list[tuple[Adapter, float]]) -> Resolved:
+        members = []
+        for adapter, weight in adapters:
+            with self._naming_in_errors([adapter]):
+                members.append((adapter, await self._current_files(adapter.folder), weight))
+        first, files, _ = members[0]  # a merge speaks as its first adapter
+        with self._naming_in_errors([first]):
+            return Resolved(members, await self._tokenizers.pipeline(first.folder.path, files.tokenizer))
 
     async def _current_files(self, folder: Folder) -> AdapterFiles:
         current, files = await SHARED.run(signature, folder, self._largest_file), self._files.get(folder)
@@ -198,3 +214,8 @@ class AdapterStore:
                 self._downloads.pop((found.name, found.version), None)
             names = " + ".join(f"{name}/{version}" if version else name for name, version, _ in adapters)
             raise InvalidRequest(f"the adapter {names} cannot be served: {error}") from None
+
+
+def _size_in_cache(files: AdapterFiles) -> int:
+    """A long template counts as several folders."""
+    return 1 + sum(len(template) for _, template in files.tokenizer.templates) // 16384

@@ -6,7 +6,9 @@ import hashlib
 import json
 import socket
 import time
+import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from cachetools import LRUCache
@@ -15,7 +17,7 @@ from kserve_llm.config import Config
 from kserve_llm.errors import GenerationFailed, InvalidRequest, Unavailable
 from kserve_llm.service.request import Constraint, Tool
 from kserve_llm.service.text.formats.plan import Enforcement, ReplyPlan
-from kserve_llm.system.process import Child, frame, receive
+from kserve_llm.system.process import NO_THREADS, Child, frame, receive
 from kserve_llm.system.threads import SHARED, SingleFlight
 from kserve_llm.types import ModelInfo
 
@@ -25,14 +27,14 @@ _SMALLEST_ENTRY = _CACHED_CHARACTERS // 1024  # which bounds the number of gramm
 _SHORT_TRY = 0.5  # seconds
 _SHORT_TRIES, _LONG_TRIES = 4, 2  # at once
 _PENDING = 256  # distinct constraints that are compiling, or waiting to
-_NO_THREADS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}  # as it forks
 
 
 class Constraints:
     """A cache of grammars for one tokenizer, and the process that compiles them, which starts when first needed."""
 
-    def __init__(self, config: Config, info: ModelInfo, tokenizer: Any) -> None:
-        self._config, self._info, self._tokenizer = config, info, tokenizer
+    def __init__(self, config: Config, info: ModelInfo, tokenizer: Any, tokenizer_file: str | None = None) -> None:
+        """The engine reads `tokenizer_file`, where the tokenizer is not the model's."""
+        self._config, self._info, self._tokenizer, self._tokenizer_file = config, info, tokenizer, tokenizer_file
         self._cache = LRUCache[bytes, Enforcement](_CACHED_CHARACTERS, _size_in_cache)
         self._pending = SingleFlight[Enforcement](_PENDING, "constraints may wait to compile")
         self._short_tries, self._long_tries = asyncio.Semaphore(_SHORT_TRIES), asyncio.Semaphore(_LONG_TRIES)
@@ -88,6 +90,9 @@ class Constraints:
             raise InvalidRequest(message, field=field) from None
         if not isinstance(answer, Enforcement):
             raise answer or InvalidRequest("is too large or too deeply nested to compile", field=field)
+        if answer.grammar:
+            file, ends = self._tokenizer_file, self._info.eos_token_ids
+            answer = replace(answer, grammar=replace(answer.grammar, tokenizer_file=file, eos_token_ids=ends))
         self._cache[key] = answer
         return answer
 
@@ -128,7 +133,8 @@ class Constraints:
             return self._process
 
     def _start(self) -> Child:
-        process = Child("kserve_llm.service.constraints.worker", 2, **_NO_THREADS)
+        process = Child("kserve_llm.service.constraints.worker", 2, **NO_THREADS)  # since it forks
+        weakref.finalize(self, process.kill)
         layout = self._tokenizer.backend_tokenizer.to_str() if self._tokenizer.is_fast else ""
         process.channels[0].send((layout, self._info.vocab_size, self._info.eos_token_ids))
         return process

@@ -4,9 +4,7 @@ llguidance cannot be interrupted, and a long chain of references overflows its s
 module runs as a process that loads the vocabulary once, and forks for each socket that the server passes to it.
 """
 
-import contextlib
 import os
-import resource
 import signal
 import socket
 import threading
@@ -17,17 +15,14 @@ from kserve_llm.errors import InvalidRequest
 from kserve_llm.sampling.grammar import STACK_BYTES
 from kserve_llm.service.constraints.compiler import Compiler
 from kserve_llm.service.constraints.tools.check import misfit
-from kserve_llm.system.process import Channel, attach
+from kserve_llm.system.process import Channel, attach, limit_memory
 
 _MEMORY_BYTES = 2 * 2**30
 
 
 def _answer(compiler: Compiler | None, channel: Channel) -> None:
     """In the fork. It says that it has started, then sends its result or an error, or it dies."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a crash's message may quote the request
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(ValueError):  # there is a lower limit already
-        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+    limit_memory(_MEMORY_BYTES)
     channel.send(None)
     seconds, (task, *arguments) = channel.receive()
     signal.signal(signal.SIGALRM, signal.SIG_DFL)

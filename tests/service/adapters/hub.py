@@ -25,9 +25,9 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def _answer(self):
-        if self.server.down or self.path.count("/") != 5:
+        if self.server.down or self.path.count("/") < 5:
             return 503 if self.server.down else 404, {}, b""
-        _, owner, name, _, revision, file = map(unquote, self.path.split("/"))
+        _, owner, name, _, revision, file = map(unquote, self.path.split("/", 5))
         repository = self.server.root / owner / name
         if name == "gated":
             return 403, {"X-Error-Code": "GatedRepo"}, b""

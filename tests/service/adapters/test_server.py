@@ -15,9 +15,10 @@ import torch
 import tritonclient.http
 
 from tests.service.adapters.hub import mock_hub
-from tests.support.adapters import CONFIG, WEIGHTS, peft_model, save_variant
+from tests.support.adapters import CONFIG, WEIGHTS, peft_model, save_chatml_tokenizer, save_variant
 from tests.support.runner import reference_logprobs
 from tests.support.server import serve, wait_for
+from tests.support.shared import shared_file
 from tests.support.tiny import tiny_tokenizer
 
 PROMPT = "this is a test of the fox and the world " * 5  # several blocks, so that the prefix cache takes part
@@ -249,6 +250,62 @@ def test_a_server_without_adapters_says_so(tiny_server):
         closed += [http.post("/v1/unload_lora_adapter", json={"lora_name": "a"})]
         assert all(each.status_code == 403 and "--enable_adapter_routes" in each.text for each in closed)
         assert [entry["name"] for entry in http.post("/v2/repository/index").json()] == ["tiny"]
+
+
+@pytest.fixture(params=["folder", "hub"])
+def chatml(request, http, root, hub, adapter):
+    """The name of an adapter with a tokenizer of its own, in which Q and Z have traded their ids."""
+    name, folder = ("chatml", root / "chatml") if request.param == "folder" else ("acme/ml", hub.root / "acme/ml/main")
+    save_chatml_tokenizer(save_variant(adapter, folder, 50), swapped="QZ")
+    yield name
+    assert http.post(f"/v2/repository/models/{name}/unload").is_success
+    shutil.rmtree(folder)
+
+
+def test_an_adapters_tokenizer_reads_and_writes_its_text(http, chatml):
+    q, z, end = *tiny_tokenizer().convert_tokens_to_ids(["Q", "Z"]), 7
+
+    def chat(model, bias, **fields):
+        body = {"model": model, "messages": [{"role": "user", "content": "Q"}], "max_tokens": 4, "temperature": 0}
+        reply = http.post("/v1/chat/completions", json=body | {"logit_bias": {bias: 100}} | fields)
+        assert reply.status_code == 200, reply.text
+        choice = reply.json()["choices"][0]
+        return choice["message"]["content"], choice["finish_reason"], reply.json()["usage"]["completion_tokens"]
+
+    assert [chat(model, q) for model in ("tiny", chatml)] == [("QQQQ", "length", 4), ("ZZZZ", "length", 4)]
+    assert chat(chatml, q, stop="ZZ") == ("", "stop", 2)
+    assert [chat(model, end)[1:] for model in ("tiny", chatml)] == [("length", 4), ("stop", 1)]
+    assert chat(chatml, end, min_tokens=2)[1:] == ("stop", 3)
+    for model, ids in (("tiny", [q, q, z]), (chatml, [z, z, q, end])):
+        drawn = tokens(ask(http, model, guided_regex="QQZ", ignore_eos=False, logit_bias={end: 100}))
+        assert drawn[: len(ids)] == ids
+
+    body = {"model": chatml, "messages": [{"role": "user", "content": "Q"}]}
+    ids = http.post("/tokenize", json=body).json()["tokens"]
+    assert (ids.count(z), ids.count(q), ids.count(end)) == (1, 0, 1)
+    text = http.post("/detokenize", json={"model": chatml, "tokens": ids}).json()["prompt"]
+    assert text == "<s><|im_start|>user\nQ<|im_end|><|im_start|>assistant\n"
+    assert http.post("/tokenize", json={"inputs": "Q", "parameters": {"adapter_id": chatml}}).json()[-1]["id"] == z
+
+
+def test_an_adapters_template_chooses_its_reply_format(http, root, adapter):
+    folder = save_variant(adapter, root / "coder", 52)
+    shutil.copy(shared_file("data/templates/qwen3_5_think.jinja"), folder / "chat_template.jinja")
+    schema = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
+    body = {"messages": [{"role": "user", "content": "a"}], "tool_choice": "required", "parallel_tool_calls": False}
+    body |= {"tools": [{"type": "function", "function": {"name": "light", "parameters": schema}}]}
+    body |= {"model": "coder", "max_tokens": 150, "temperature": 0, "logprobs": True, "reasoning_effort": "none"}
+    choice = http.post("/v1/chat/completions", json=body).json()["choices"][0]
+    shutil.rmtree(folder)
+    assert "<function=light>" in "".join(each["token"] for each in choice["logprobs"]["content"])
+    assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]).keys() == {"on"}
+
+
+def test_a_hub_adapters_tokenizer_files_have_their_limits_too(http, hub, adapter):
+    folder = save_variant(adapter, hub.root / "acme/wordy/main", 51)
+    (folder / "chat_template.jinja").write_text("messages" * 2**18)
+    assert "chat_template.jinja must be at most 1048576 bytes" in refusal(ask(http, "acme/wordy"))[1]
+    assert ("GET", "chat_template.jinja") not in [(how, Path(at).name) for how, at in hub.requests if "wordy" in at]
 
 
 def test_a_hub_adapter_is_downloaded_once(http, hub, expected, adapter):

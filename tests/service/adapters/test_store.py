@@ -10,12 +10,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kserve_llm.config import Config
 from kserve_llm.errors import Forbidden, InvalidRequest, NotFound, StartupError
 from kserve_llm.service.adapters import files as adapter_files
-from kserve_llm.service.adapters.store import AdapterStore
 from kserve_llm.service.request import AdapterRef
-from kserve_llm.types import AdapterLoaded, LoadAdapter
 from tests.support.adapters import CONFIG, WEIGHTS, adapter_spec, edit_config, save_adapter, save_variant
 from tests.support.runner import load
 from tests.support.tiny import save_tiny_model
@@ -23,43 +20,8 @@ from tests.support.tiny import save_tiny_model
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 
 
-@pytest.fixture
-def root(tmp_path):
-    (tmp_path / "adapters").mkdir()
-    return tmp_path / "adapters"
-
-
-@pytest.fixture
-def copy(adapter, root):
-    return lambda name="a": shutil.copytree(adapter, root / name)
-
-
-@pytest.fixture
-def open_store(tiny_model, root):
-    async def start(**settings):
-        config = Config(**{"model_id": tiny_model, "adapter_dir": str(root)} | settings)
-        runner = load(tiny_model, adapter_dir=str(root), adapter_memory=config.adapter_memory)
-
-        def send(command):
-            if not isinstance(command, LoadAdapter):
-                return runner.drop_adapter(command.key)
-            try:
-                prepared, nbytes = runner.prepare_adapter(command.spec)
-                runner.install_adapter(command.spec.key, prepared)
-                event = AdapterLoaded(command.spec.key, nbytes)
-            except InvalidRequest as error:
-                event = AdapterLoaded(command.spec.key, 0, str(error))
-            asyncio.get_running_loop().call_soon(store.residency.on_loaded, event)
-
-        store = AdapterStore(config, send)
-        await store.start(runner.info)
-        return store
-
-    return start
-
-
 async def key_of(store, *names):
-    lease = await store.acquire([AdapterRef(name) for name in names])
+    lease = await store.acquire(await store.resolve([AdapterRef(name) for name in names]))
     lease.release()
     return lease.key
 
@@ -101,7 +63,7 @@ async def test_no_name_reaches_outside_the_folder(open_store, copy, adapter, roo
     names += ["a\0", "\ud800", "é" * 255, "x" * 5000, "~", "..\\outside"]
     for ref in [*map(AdapterRef, names), *(AdapterRef("a", name) for name in [*names, "../../outside"])]:
         with pytest.raises(NotFound):
-            await store.acquire([ref])
+            await store.resolve([ref])
     for path in ("..", "../outside", str(outside), f"{root}/../outside", f"{root}-2", "linked", "a/2", "a\0"):
         with pytest.raises(Forbidden, match="--adapter_dir"):
             await store.load_as("name", path, replace_existing=False)
@@ -266,6 +228,26 @@ async def test_hub_names_of_the_base_are_compared(open_store, copy):
         await key_of(await open_store(model_id="acme/tiny-chat"), "a")
     assert await key_of(await open_store(model_id="mirror/tiny-base"), "a")
     assert await key_of(await open_store(model_id="acme/tiny-chat", model_alias=["acme/Tiny-Base"]), "a")
+    assert await key_of(await open_store(model_id="acme/tiny-chat", adapter_base=["acme/Tiny-Base"]), "a")
+
+
+@pytest.mark.parametrize(
+    ("trained_on", "same", "other"),
+    [
+        ("unsloth/Qwen3-4B-unsloth-bnb-4bit", "Qwen/Qwen3-4B", "Qwen/Qwen3-4B-Base"),
+        ("unsloth/llama-3-8b-Instruct-bnb-4bit", "meta-llama/Meta-Llama-3-8B-Instruct", "meta-llama/Meta-Llama-3-8B"),
+        ("unsloth/llama-2-7b-bnb-4bit", "meta-llama/Llama-2-7b-hf", "meta-llama/Llama-2-7b-chat-hf"),
+        ("Qwen/Qwen2.5-7B-Instruct-GPTQ-Int4", "Qwen/Qwen2.5-7B-Instruct", "Qwen/Qwen2-7B-Instruct"),
+    ],
+)
+async def test_an_adapter_as_unsloth_saves_it(open_store, copy, trained_on, same, other):
+    notes = {"unsloth_training_method": "qlora", "unsloth_load_in_4bit": True, "auto_mapping": {"unsloth_fixed": True}}
+    edit_config(copy(), base_model_name_or_path=trained_on, loftq_config={}, revision="unsloth", **notes)
+    copy("plain")
+    store = await open_store(model_id=same)
+    assert await key_of(store, "a") == await key_of(store, "plain")
+    with pytest.raises(InvalidRequest, match=r"another base model.*--adapter_base"):
+        await key_of(await open_store(model_id=other), "a")
 
 
 @pytest.mark.parametrize(("options", "cause"), [({"r": 2}, "equal ranks"), ({"use_dora": True}, "cannot be merged")])
