@@ -69,6 +69,7 @@ def the_draw_equals_its_twin_on_awkward_rows(vocabulary):
 def it_samples_as_a_cpu_does(count, kernels, no_waiting):
     """Without top-k and top-p, whose survivors a CPU puts in another order before it picks one."""
     kinds = [{"temperature": 0.0}, {}, {"min_p": 0.1}, {"top_k": 1}, {"typical_p": 0.7, "top_k": 90}]
+    kinds += [{"temperature": 20.0, "top_p": 1e-6}, {"temperature": 20.0, "top_k": 2, "top_p": 0.3}]  # one survives
     kinds += [{"repetition_penalty": 2.0, "frequency_penalty": 1.0, "presence_penalty": 0.5, "top_logprobs": 5}]
     kinds += [{"logit_bias": {7: 9.0, 2: 50.0}, "min_tokens": 3, "top_logprobs": 2}]
     logits, rows = 6 * torch.randn(count, 1000, generator=torch.Generator().manual_seed(0)), []

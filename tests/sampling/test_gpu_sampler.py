@@ -36,7 +36,7 @@ def test_the_draw_equals_its_twin_on_awkward_rows(gpu, small_blocks, vocabulary)
     sampler_checks.the_draw_equals_its_twin_on_awkward_rows(vocabulary)
 
 
-@pytest.mark.parametrize(("rows", "kernels"), [(14, "triton"), (140, "reference")])
+@pytest.mark.parametrize(("rows", "kernels"), [(18, "triton"), (140, "reference")])
 def test_it_samples_as_a_cpu_does_without_waiting(gpu, rows, kernels):
     sampler_checks.it_samples_as_a_cpu_does(rows, kernels, gpu.watch())
 
