@@ -15,9 +15,9 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.load import drive
-from benchmarks.servers import MODEL, NAME, ours
-from benchmarks.workloads import requests
+from benchmarks.support.load import drive
+from benchmarks.support.servers import MODEL, NAME, ours
+from benchmarks.support.workloads import requests
 from tests.support.adapters import save_adapter, save_variant
 
 ADAPTERS = RANK = 16

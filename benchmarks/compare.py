@@ -12,9 +12,9 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import chart, load, servers
-from benchmarks.limits import measure_limits
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.support import chart, load, servers
+from benchmarks.support.limits import measure_limits
+from benchmarks.support.workloads import WORKLOADS, Workload
 
 OURS = "kserve-llm"
 # The best of the flags that were tried, for each workload.
@@ -53,7 +53,7 @@ def contenders(args: argparse.Namespace) -> dict[str, Callable[[str], dict]]:
         if workload not in WORKLOADS:  # in process, it has no streams to time
             return {}
         python, folder = args.openvino
-        return json.loads(subprocess.check_output([python, "-m", "benchmarks.openvino_peer", folder, workload]))
+        return json.loads(subprocess.check_output([python, "-m", "benchmarks.support.openvino_peer", folder, workload]))
 
     ours = {OURS: lambda workload: over_http(servers.ours("--no_speculation", *shlex.split(args.flags)), workload)}
     return ours | {"llama.cpp": llama_cpp} | ({"OpenVINO": openvino} if args.openvino else {})

@@ -19,8 +19,8 @@ from itertools import pairwise
 
 import aiohttp
 
-from benchmarks.load import drive, stream
-from benchmarks.workloads import SAMPLING, WORDS
+from benchmarks.support.load import drive, stream
+from benchmarks.support.workloads import SAMPLING, WORDS
 
 CLIENTS, NEIGHBOURS = 16, 4
 VALUES = [

@@ -7,8 +7,8 @@ import argparse
 import random
 import statistics
 
-from benchmarks import load, servers
-from benchmarks.workloads import WORKLOADS
+from benchmarks.support import load, servers
+from benchmarks.support.workloads import WORKLOADS
 
 PLAIN = ["--no_speculation"]
 FEATURES = {

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import torch
 
-from benchmarks import load, servers
+from benchmarks.support import load, servers
 from kserve_llm.engine.loop import Engine
 from tests.support.engine import job, load_engine
 from tests.support.tiny import save_tiny_model

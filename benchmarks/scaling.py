@@ -11,8 +11,8 @@ import tempfile
 
 import psutil
 
-from benchmarks import load, servers
-from benchmarks.workloads import WORDS
+from benchmarks.support import load, servers
+from benchmarks.support.workloads import WORDS
 from tests.support.tiny import save_tiny_model
 
 USUAL = {"prompt words": 400, "new tokens": 400, "clients": 32}

@@ -19,8 +19,8 @@ from pathlib import Path
 
 import aiohttp
 
-from benchmarks import servers
-from benchmarks.traffic import BAD_BODIES, Case, random_case
+from benchmarks.support import servers
+from benchmarks.support.traffic import BAD_BODIES, Case, random_case
 from tests.support.adapters import save_adapter, save_variant
 from tests.support.server import Server, wait_for
 from tests.support.tiny import save_tiny_model

@@ -5,8 +5,8 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from benchmarks.servers import NAME
-from benchmarks.workloads import WORDS
+from benchmarks.support.servers import NAME
+from benchmarks.support.workloads import WORDS
 
 BAD_BODIES = [
     b"",

@@ -10,7 +10,7 @@ import time
 
 import openvino_genai as genai
 
-from benchmarks.workloads import SAMPLING, WORKLOADS, Workload, prompts
+from benchmarks.support.workloads import SAMPLING, WORKLOADS, Workload, prompts
 
 
 def run(pipeline: genai.ContinuousBatchingPipeline, workload: Workload, rng: random.Random) -> dict:

@@ -1,6 +1,6 @@
 """Load any server that streams OpenAI completions, and print a JSON line for each workload.
 
-python -m benchmarks.load http://127.0.0.1:8080 MODEL [single busy long shared mixed edit json]
+python -m benchmarks.support.load http://127.0.0.1:8080 MODEL [single busy long shared mixed edit json]
 """
 
 import argparse
@@ -13,7 +13,7 @@ from itertools import pairwise
 
 import aiohttp
 
-from benchmarks.workloads import WORKLOADS, requests
+from benchmarks.support.workloads import WORKLOADS, requests
 
 INTRUSION_DELAY = 1.5  # seconds
 

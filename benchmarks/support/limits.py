@@ -1,4 +1,4 @@
-"""This machine's limits, which the benchmarks print their results as shares of: `python -m benchmarks.limits`."""
+"""This machine's limits, of which the benchmarks print their results as shares. Run as a module, it prints them."""
 
 import os
 import subprocess
