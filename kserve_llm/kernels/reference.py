@@ -20,10 +20,12 @@ from kserve_llm.kernels.base import (
     LowRankWeights,
     Segments,
 )
-from kserve_llm.kernels.weight import Weight
+from kserve_llm.kernels.groups import GroupedWeight
+from kserve_llm.kernels.weight import Matrix, Weight, format_of
 from kserve_llm.types import BLOCK_SIZE
 
 _SCORES_AT_ONCE = 2**25  # a whole step's would take gigabytes, and more with each token of context
+_WIDENED_AT_ONCE = 2**22  # weights
 
 
 class Linear:
@@ -49,6 +51,47 @@ class Linear:
         out = x.new_empty(len(x), self.out_features, dtype=dtype)
         self(x.contiguous(), out)
         return out
+
+
+class GroupedLinear(Linear):
+    """A linear layer whose weights stay packed. It widens a band of rows at a time, and multiplies in float32."""
+
+    def __init__(self, kernels: "Kernels", weight: GroupedWeight, bias: Tensor | None) -> None:
+        self.kernels, self.dtype, self.format = kernels, kernels.dtype, format_of(weight)
+        self.out_features, self.in_features = weight.shape
+        self.grouped = weight.to(kernels.device)
+        self.bias = None if bias is None else bias.to(kernels.device, kernels.dtype, copy=True)
+        self.nbytes = self.grouped.nbytes + (0 if self.bias is None else self.bias.nbytes)
+
+    def __call__(self, x: Tensor, out: Tensor) -> None:
+        x, height = x.float(), max(1, _WIDENED_AT_ONCE // self.in_features)
+        for start in range(0, self.out_features, height):
+            band = slice(start, start + height)
+            bias = None if self.bias is None else self.bias[band].float()
+            out[:, band].copy_(F.linear(x, self.grouped.split(band).widen(), bias))
+
+    def rows(self, ids: Tensor, out: Tensor) -> None:
+        out.copy_(self.grouped.split(ids).widen())
+
+
+class StackedLinear(Linear):
+    """Layers of different formats that read the same input, and write their outputs side by side."""
+
+    def __init__(self, parts: Sequence[Linear]) -> None:
+        self._parts, self._heights = parts, [part.out_features for part in parts]
+        self.out_features, self.in_features = sum(self._heights), parts[0].in_features
+        self.nbytes = sum(part.nbytes for part in parts)
+
+    def __call__(self, x: Tensor, out: Tensor) -> None:
+        for part, columns in zip(self._parts, out.split(self._heights, dim=1), strict=True):
+            part(x, columns)
+
+    def rows(self, ids: Tensor, out: Tensor) -> None:
+        found = torch.empty_like(out)
+        for part in self._parts:  # each part overwrites the rows from its own first one on
+            part.rows(ids.clamp(0, part.out_features - 1), found)
+            out.copy_(torch.where(ids[:, None] >= 0, found, out))
+            ids = ids - part.out_features
 
 
 class LowRank:
@@ -101,9 +144,9 @@ class Kernels:
         self.activation_dtype = dtype  # of the fused decoder's buffers
         self.fast_paths: set[str] = set()  # those in use, of the ones that a backend can do without
 
-    def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
-        """The weight may be of any float type, on any device."""
-        return Linear(self, weight, bias)
+    def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
+        """The weight may be on any device, and its floats of any type."""
+        return Linear(self, weight, bias) if isinstance(weight, Weight) else GroupedLinear(self, weight, bias)
 
     def low_rank(self, in_features: int, out_features: int, slots: int, max_rank: int) -> LowRank:
         return LowRank(self.device, self.dtype)

@@ -1,16 +1,19 @@
 """A weight matrix that knows its format. Sizing, sharding and the backends ask it, and nothing else names a format."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from kserve_llm.kernels.base import FP8
+from kserve_llm.kernels.groups import GroupedWeight
 
 
 class Format(NamedTuple):
     """One way to hold a matrix in memory."""
 
-    layout: str  # which of a backend's matmuls reads it: float or int8
+    layout: str  # which of a backend's matmuls reads it: float, int8 or grouped
     rounding: float  # the step between two values that it holds, as a share of a row's largest value
     value_bytes: int | None = None  # None for those of the model's dtype
     scale_bytes: int = 0  # for each row
@@ -37,11 +40,19 @@ class Weight(NamedTuple):
     scales: Tensor | None = None  # [out_features] float32, once the values are quantized
 
     @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.values), self.values.shape[1]
+
+    @property
     def nbytes(self) -> int:
-        return self.format.nbytes(len(self.values), self.values.shape[1], self.values.dtype)
+        return self.format.nbytes(*self.shape, self.values.dtype)
 
     def split(self, rows: slice | Tensor, columns: slice = slice(None)) -> "Weight":
         return Weight(self.values[rows, columns], self.format, None if self.scales is None else self.scales[rows])
+
+    def joins(self, other: object) -> bool:
+        """Whether the other's rows can be stacked under these."""
+        return isinstance(other, Weight) and other.format == self.format
 
     @staticmethod
     def join(parts: Sequence["Weight"], device: torch.device, dtype: torch.dtype) -> "Weight":
@@ -60,3 +71,23 @@ class Weight(NamedTuple):
         floats = self.widen().to(device, dtype).contiguous()
         values, scales = self.format.quantize(floats) if self.format.quantize else (floats, None)
         return Weight(values, self.format, scales)
+
+
+Matrix = Weight | GroupedWeight
+
+
+def format_of(matrix: Matrix) -> Format:
+    if isinstance(matrix, Weight):
+        return matrix.format
+    return Format("grouped", 1 / 16 if matrix.codes.dtype == FP8 else 2 / 2**matrix.bits)
+
+
+def join(pieces: Sequence[Matrix], device: torch.device, dtype: torch.dtype) -> list[Matrix]:
+    """Stack the pieces, in order, into as few matrices as their formats allow."""
+    runs: list[list[Any]] = []
+    for piece in pieces:
+        if runs and runs[-1][0].joins(piece):
+            runs[-1].append(piece)
+        else:
+            runs.append([piece])
+    return [Weight.join(run, device, dtype) if isinstance(run[0], Weight) else GroupedWeight.join(run) for run in runs]

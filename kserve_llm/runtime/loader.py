@@ -15,17 +15,18 @@ from kserve_llm.kernels.weight import FORMATS, Format
 from kserve_llm.models import config as model_config
 from kserve_llm.models.fused.decoder import Decoder
 from kserve_llm.models.fused.families import Architecture
-from kserve_llm.models.fused.reader import LayerReader
+from kserve_llm.models.fused.reader import LayerReader, fused_bytes
 from kserve_llm.models.fused.rope import NotFused
 from kserve_llm.models.network import Network
 from kserve_llm.models.ranks import Rank
-from kserve_llm.models.weights.checkpoint import Checkpoint, RandomWeights
+from kserve_llm.models.weights.checkpoint import RandomWeights
+from kserve_llm.models.weights.select import open_checkpoint
 from kserve_llm.runtime import sizing
 from kserve_llm.runtime.device import check_fp8_cache, choose_device, choose_dtype
 from kserve_llm.runtime.lora.adapters import Adapters
 from kserve_llm.runtime.runner import LocalRunner
 from kserve_llm.runtime.stepper import Stepper, probe_batch
-from kserve_llm.storage.model import fetch_model, one_line, weight_files
+from kserve_llm.storage.model import fetch_model, one_line
 from kserve_llm.storage.tokenizer import tokenizer_eos_ids
 from kserve_llm.system.hardware import cpu_count, format_size
 from kserve_llm.types import ModelInfo
@@ -51,8 +52,8 @@ class Loader:
         self._architecture = self._choose_path()
         self._limits = sizing.choose_limits(config, self._hf_config, self.device)
         self._format = FORMATS[config.quantize]
-        files = [] if config.random_weights else weight_files(self.folder, config.allow_pickle)
-        self._checkpoint = Checkpoint(files, self._format)
+        self._open_checkpoint = functools.partial(open_checkpoint, self.folder, self._hf_config, config)
+        self._checkpoint = self._open_checkpoint()
         stored = None if model_config.quantization(self._hf_config) else self._checkpoint.dtype
         self._dtype = choose_dtype(config, self._hf_config, stored, self.device, self._architecture is not None)
         self._weight_bytes = functools.cache(self._estimate)
@@ -80,7 +81,7 @@ class Loader:
     def make_runner(self, network: Network) -> LocalRunner:
         config, kernels, limits, rank = self.config, self._kernels, self._limits, self.rank
         with _memory_errors(self.device):
-            adapters = Adapters(network, kernels, config, self.folder) if config.serves_adapters else None
+            adapters = Adapters(network, kernels, config, self._open_checkpoint) if config.serves_adapters else None
             memory = self.divide_memory(network, adapters)
             stepper = self._stepper(network, adapters, memory.blocks, memory.max_model_len)
             stepper.start_capturing(rank)
@@ -146,7 +147,7 @@ class Loader:
     def _estimate(self, format: Format) -> int:
         """What this rank's weights will take, before they are read."""
         if self._architecture:
-            return self._architecture.weight_bytes(format, self._dtype, self.rank.count)
+            return fused_bytes(self._architecture, self._checkpoint, format, self._dtype, self.rank.count)
         from kserve_llm.models.hf.general import general_bytes, stays_quantized
 
         if stays_quantized(self._hf_config, self.config):

@@ -11,7 +11,7 @@ from kserve_llm.kernels.cpu.arena import Arena
 from kserve_llm.kernels.cpu.native import FLOAT32, INT32, TYPES, Library, Op, address, double, rows, segment_words
 from kserve_llm.kernels.cpu.weights import PackedLinear, PackedLowRank
 from kserve_llm.kernels.reference import Kernels, Linear, LowRank
-from kserve_llm.kernels.weight import Weight
+from kserve_llm.kernels.weight import Matrix, Weight
 from kserve_llm.types import BLOCK_SIZE
 
 _STRIP = 16  # see csrc/ops/cache.h
@@ -40,7 +40,9 @@ class CpuKernels(Kernels):
         self.name, self.activation_dtype = name, torch.float32
         self._library, self._arena = library, Arena()
 
-    def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
+    def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
+        if not isinstance(weight, Weight):
+            return super().linear(weight, bias)
         return PackedLinear(self._library, self._arena, weight, bias, self.dtype)
 
     def low_rank(self, in_features: int, out_features: int, slots: int, max_rank: int) -> LowRank:

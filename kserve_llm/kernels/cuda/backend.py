@@ -16,7 +16,7 @@ from kserve_llm.kernels.cuda.attention import attention
 from kserve_llm.kernels.cuda.linear import CUBLAS_LOGITS, TritonLinear
 from kserve_llm.kernels.cuda.low_rank import TritonLowRank
 from kserve_llm.kernels.reference import Kernels, Linear, LowRank
-from kserve_llm.kernels.weight import Weight
+from kserve_llm.kernels.weight import Matrix, Weight
 
 logger = logging.getLogger(__name__)
 
@@ -119,7 +119,9 @@ class TritonKernels(Kernels):
         self._first_graph = self._first_graph or graph
         return graph.replay
 
-    def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
+    def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
+        if not isinstance(weight, Weight):
+            return super().linear(weight, bias)
         return TritonLinear(self, weight, bias)
 
     def low_rank(self, in_features: int, out_features: int, slots: int, max_rank: int) -> LowRank:

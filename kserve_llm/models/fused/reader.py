@@ -1,13 +1,14 @@
 """Read a checkpoint into the fused decoder's layers: joined, cut to this rank's shard, and packed."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from kserve_llm.kernels.reference import Kernels, Linear
-from kserve_llm.kernels.weight import Weight
+from kserve_llm.kernels.reference import Kernels, Linear, StackedLinear
+from kserve_llm.kernels.weight import Format, Matrix, Weight, join
 from kserve_llm.models.fused.families import Architecture
 from kserve_llm.models.network import Projection, TargetModule
 from kserve_llm.models.ranks import Rank
@@ -18,23 +19,60 @@ STORED_BODIES = ("model.", "", "language_model.model.", "model.language_model.")
 _Modules = dict[str, tuple[int, tuple[slice, ...]]]  # by name: the output features, and those that this rank holds
 
 
+def stored_body(model: Architecture, checkpoint: Checkpoint) -> str:
+    """What the names of this checkpoint's layers start with."""
+    first_norm = f"layers.0.{model.family.input_norms[0]}.weight"
+    return next((body for body in STORED_BODIES if body + first_norm in checkpoint), "model.")
+
+
+def _vocabulary_names(body: str) -> list[str]:
+    head = "language_model.lm_head.weight" if body == "language_model.model." else "lm_head.weight"
+    return [body + "embed_tokens.weight", head]
+
+
+def fused_bytes(model: Architecture, checkpoint: Checkpoint, format: Format, dtype: torch.dtype, ranks: int) -> int:
+    """What one rank's matrices will take, with floats held in `format`. Norms and biases add about a thousandth."""
+    body, family, hidden, inner = stored_body(model, checkpoint), model.family, model.hidden_size, model.mlp_size
+    queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
+    own_keys = keys // min(ranks, model.kv_heads)
+
+    def held(name: str, whole: tuple[int, int], own: tuple[int, int]) -> int:
+        quantized = checkpoint.quantized_bytes(name, *whole)
+        return format.nbytes(*own, dtype) if quantized is None else quantized * math.prod(own) // math.prod(whole)
+
+    layer = {
+        "self_attn.o_proj": ((hidden, queries), (hidden, queries // ranks)),
+        "mlp.down_proj": ((hidden, inner), (hidden, inner // ranks)),
+    }
+    for parent, names, whole, own in (
+        ("self_attn", family.qkv, [queries, keys, keys], [queries // ranks, own_keys, own_keys]),
+        ("mlp", family.gate_up, [inner] * 2, [inner // ranks] * 2),
+    ):
+        heights = [(sum(whole), sum(own))] if len(names) == 1 else zip(whole, own, strict=True)
+        for name, (rows, own_rows) in zip(names, heights, strict=True):
+            layer[f"{parent}.{name}"] = (rows, hidden), (own_rows, hidden)
+    layers = (held(f"{body}layers.{at}.{name}.weight", *layer[name]) for at in range(model.depth) for name in layer)
+    vocabulary = model.vocab_size, hidden
+    names = _vocabulary_names(body)[: 1 if model.tied else 2]
+    return sum(layers) + sum(held(name, vocabulary, vocabulary) for name in names)
+
+
 class LayerReader:
     """Reads one rank's weights. It counts their bytes, and notes where each of transformers' modules went."""
 
     def __init__(self, model: Architecture, checkpoint: Checkpoint, kernels: Kernels, rank: Rank) -> None:
         self.model, self._checkpoint, self.kernels, self.rank = model, checkpoint, kernels, rank
-        first_norm = f"layers.0.{model.family.input_norms[0]}.weight"
-        self._body = next((body for body in STORED_BODIES if body + first_norm in checkpoint), "model.")
+        self._body = stored_body(model, checkpoint)
         self.targets: dict[str, TargetModule] = {}
         self.nbytes = 0
 
     def embedding_and_head(self) -> tuple[Linear, Linear]:
         checkpoint, shape = self._checkpoint, (self.model.vocab_size, self.model.hidden_size)
-        head = "language_model.lm_head.weight" if self._body == "language_model.model." else "lm_head.weight"
-        names = [self._body + "embed_tokens.weight", head]
+        names = _vocabulary_names(self._body)
         stored = [name for name in names if name in checkpoint] or names[:1]
         # As in transformers, a checkpoint that holds two different matrices is not tied, whatever its config says.
-        if self.model.tied and (len(stored) == 1 or torch.equal(*(checkpoint.read(name, *shape) for name in stored))):
+        tied = self.model.tied
+        if tied and (len(stored) == 1 or _same_floats(*(checkpoint.matrix(name, *shape) for name in stored))):
             names = stored[:1]
         linears = [self._linear([checkpoint.matrix(name, *shape)]) for name in names]
         return linears[0], linears[-1]
@@ -78,7 +116,13 @@ class LayerReader:
             start += sum(rows.stop - rows.start for rows in outputs)
         return projection
 
-    def _linear(self, pieces: list[Weight], bias: Tensor | None = None) -> Linear:
-        linear = self.kernels.linear(Weight.join(pieces, self.kernels.device, self.kernels.dtype), bias)
-        self.nbytes += linear.nbytes
-        return linear
+    def _linear(self, pieces: list[Matrix], bias: Tensor | None = None) -> Linear:
+        matrices = join(pieces, self.kernels.device, self.kernels.dtype)
+        biases = [None] * len(matrices) if bias is None else bias.split([matrix.shape[0] for matrix in matrices])
+        parts = [self.kernels.linear(matrix, own) for matrix, own in zip(matrices, biases, strict=True)]
+        self.nbytes += sum(part.nbytes for part in parts)
+        return parts[0] if len(parts) == 1 else StackedLinear(parts)
+
+
+def _same_floats(first: Matrix, second: Matrix) -> bool:
+    return isinstance(first, Weight) and isinstance(second, Weight) and torch.equal(first.values, second.values)

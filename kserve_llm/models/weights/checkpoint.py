@@ -13,7 +13,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from kserve_llm.errors import StartupError
-from kserve_llm.kernels.weight import FLOAT, Format, Weight
+from kserve_llm.kernels.weight import FLOAT, Format, Matrix, Weight
 from kserve_llm.storage.model import one_line
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
@@ -28,7 +28,9 @@ class _Entry(NamedTuple):
 
 
 class Checkpoint:
-    """The tensors in a model's files. Its matrices are to be held in `format`."""
+    """The tensors in a model's files. Its matrices are to be held in `format`, unless they are already quantized."""
+
+    quantization: str | None = None  # what to call the way that it is already quantized
 
     def __init__(self, files: Sequence[Path], format: Format = FLOAT) -> None:
         self.format = format
@@ -55,8 +57,12 @@ class Checkpoint:
                 counts[entry.dtype] += math.prod(entry.shape)
         return counts.most_common(1)[0][0] if counts else None
 
-    def matrix(self, name: str, out_features: int, in_features: int) -> Weight:
+    def matrix(self, name: str, out_features: int, in_features: int) -> Matrix:
         return Weight(self.read(name, out_features, in_features), self.format)
+
+    def quantized_bytes(self, name: str, out_features: int, in_features: int) -> int | None:
+        """What a matrix that is already quantized will take, without reading it. None for one of floats."""
+        return None
 
     def read(self, name: str, *shape: int) -> Tensor:
         """The result may map its file for as long as it lives: copy what is to be kept."""

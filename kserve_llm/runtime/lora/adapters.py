@@ -2,8 +2,8 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from kserve_llm.kernels.reference import Kernels, Linear, LowRank
 from kserve_llm.kernels.weight import Weight
 from kserve_llm.models.batch import Batch
 from kserve_llm.models.network import Network
+from kserve_llm.models.weights.checkpoint import Checkpoint
 from kserve_llm.runtime.lora.base_weights import BaseWeights
 from kserve_llm.runtime.lora.changes import Factors, read_changes
 from kserve_llm.runtime.upload import upload
@@ -36,12 +37,14 @@ class _Prepared:
 class Adapters:
     """The resident adapters of one rank. Each has a slot, the same in every layer, by which the kernels find it."""
 
-    def __init__(self, network: Network, kernels: Kernels, config: EngineConfig, checkpoint_folder: Path) -> None:
+    def __init__(
+        self, network: Network, kernels: Kernels, config: EngineConfig, open_checkpoint: Callable[[], Checkpoint]
+    ) -> None:
         def low_rank(in_features: int, out_features: int) -> LowRank:
             return kernels.low_rank(in_features, out_features, config.max_adapters, config.max_lora_rank)
 
         self._network, self._kernels, self._max_rank = network, kernels, config.max_lora_rank
-        self._base = BaseWeights(network, kernels, config, checkpoint_folder)
+        self._base = BaseWeights(network, kernels, config, open_checkpoint)
         self._head = low_rank(network.head.in_features, network.vocab_size)
         self._embedding = low_rank(config.max_lora_rank, network.hidden_size)  # its input is `token_factors`' rows
         self._layers = {network.head_name: self._head, network.embedding_name: self._embedding}

@@ -1,8 +1,7 @@
 """The base model's own weights, read back for the adapters that depend on them."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
-from pathlib import Path
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -14,7 +13,6 @@ from kserve_llm.models.fused.reader import STORED_BODIES
 from kserve_llm.models.network import Network, TargetModule
 from kserve_llm.models.weights.checkpoint import Checkpoint
 from kserve_llm.runtime.lora.changes import Factors
-from kserve_llm.storage.model import weight_files
 
 _VALUES_AT_ONCE = 2**22  # a vocabulary's worth of float32 rows would not fit beside the cache
 
@@ -22,8 +20,11 @@ _VALUES_AT_ONCE = 2**22  # a vocabulary's worth of float32 rows would not fit be
 class BaseWeights:
     """Reads the base weights back, as float32 on the device. It is safe beside a running step."""
 
-    def __init__(self, network: Network, kernels: Kernels, config: EngineConfig, folder: Path) -> None:
-        self._network, self._device, self._config, self._folder = network, kernels.device, config, folder
+    def __init__(
+        self, network: Network, kernels: Kernels, config: EngineConfig, open_checkpoint: Callable[[], Checkpoint]
+    ) -> None:
+        self._network, self._device, self._config = network, kernels.device, config
+        self._checkpoint = cache(open_checkpoint)
 
     def target_norms(self, name: str, target: TargetModule, whole: Factors) -> Tensor:
         """DoRA's divisors: the length of each changed row that this rank holds. `whole.b` holds only those rows."""
@@ -89,9 +90,5 @@ class BaseWeights:
         if self._config.random_weights:
             raise InvalidRequest("use_dora is not supported with both --random_weights and --tensor_parallel_size")
         spellings = (f"{body}layers.{name.rpartition('layers.')[2]}.weight" for body in STORED_BODIES)
-        stored = next(spelling for spelling in spellings if spelling in self._checkpoint)
-        return self._checkpoint.read(stored, target.out_features, target.in_features)
-
-    @cached_property
-    def _checkpoint(self) -> Checkpoint:
-        return Checkpoint(weight_files(self._folder, self._config.allow_pickle))
+        stored = next(spelling for spelling in spellings if spelling in self._checkpoint())
+        return self._checkpoint().matrix(stored, target.out_features, target.in_features).widen()

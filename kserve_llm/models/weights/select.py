@@ -1,0 +1,17 @@
+"""Choose the class that reads a model's weights."""
+
+from pathlib import Path
+from typing import Any
+
+from kserve_llm.config import EngineConfig
+from kserve_llm.kernels.weight import FORMATS
+from kserve_llm.models.weights.checkpoint import Checkpoint
+from kserve_llm.storage.model import weight_files
+
+
+def open_checkpoint(folder: Path, hf_config: Any, config: EngineConfig) -> Checkpoint:
+    """This reads only the files' headers. With --random_weights, the checkpoint is empty."""
+    format = FORMATS[config.quantize]
+    if config.random_weights:
+        return Checkpoint([], format)
+    return Checkpoint(weight_files(folder, config.allow_pickle), format)
