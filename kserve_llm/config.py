@@ -32,9 +32,10 @@ def _limit(default: int, text: str, **rules: Any) -> int:
 class EngineConfig:
     """What the engine's process needs. None means: chosen from the model and the hardware."""
 
-    model_id: str | None = _setting(None, "Hub name or folder of the model. Without it, --model_dir is served.")
+    model_id: str | None = _setting(None, "Hub name, folder or GGUF file. Without it, --model_dir is served.")
     model_dir: str = _setting("/mnt/models", "Folder where KServe puts the model.")
     model_revision: str | None = _setting(None, "Hub branch, tag or commit.")
+    gguf_file: str | None = _setting(None, "Which of several GGUF files, by its name or a type such as Q4_K_M.")
     trust_remote_code: bool = _setting(False, "Run the model's own Python code, and kernels from the hub.")
     allow_pickle: bool = _setting(False, "Load pickled weights (.bin), which can run code.")
     random_weights: bool = _setting(False, "Make up the weights from config.json alone, for benchmarks.")

@@ -1,24 +1,28 @@
 """Find a model's files: in a folder, on the hub, or in KServe's storage. This imports no torch."""
 
 import atexit
+import glob
 import re
 import shutil
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from kserve_llm.config import EngineConfig
 from kserve_llm.errors import StartupError
+from kserve_llm.storage.gguf import choose_gguf, gguf_models, is_gguf, split_names
 from kserve_llm.storage.text import decode, is_plain_utf8, json_object
 
 _SAFE, _PICKLED = "model.safetensors", "pytorch_model.bin"
 _INDEX = ".index.json"
+_WEIGHTS = (_SAFE, _SAFE + _INDEX, _PICKLED, _PICKLED + _INDEX)
 _SMALL_FILE = re.compile(r"[^/]+\.(json|txt|model|tiktoken|jinja)|additional_chat_templates/[^/]+\.jinja")
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken")
 
 
 def fetch_model(config: EngineConfig) -> Path:
-    """The folder that holds the model, downloaded first if need be."""
+    """The model's folder, or its GGUF file, downloaded first if need be. Of a split model, it is the first file."""
     source = config.source
     folder = Path(source).expanduser()
     try:
@@ -26,10 +30,12 @@ def fetch_model(config: EngineConfig) -> Path:
             folder = _from_storage(source)
         elif config.model_id and not folder.exists() and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
             folder = _from_cache(config) or _from_hub(config)
+        if is_gguf(folder):
+            return Path(choose_gguf(split_names(str(folder.absolute()))[:1], config.gguf_file, source))
         if not folder.is_dir():
-            raise StartupError(f"{source} is not a folder: give --model_id a hub name or the model's folder")
-        if not (folder / "config.json").is_file():
-            raise StartupError(f"{source} has no config.json, so it is not a model in transformers' format")
+            raise StartupError(f"{source} is not a folder or a GGUF file: give --model_id one of those, or a hub name")
+        if gguf := _gguf_to_serve(_files_in(folder), config):
+            return folder.absolute() / gguf
         return _as_utf8(folder.absolute())
     except OSError as error:
         raise StartupError(f"cannot read {source}: {one_line(error)}") from None
@@ -61,6 +67,28 @@ def one_line(error: BaseException, limit: int = 300) -> str:
     return " ".join(str(error).split())[:limit] or type(error).__name__
 
 
+def _files_in(folder: Path) -> list[str]:
+    """Those at the top, and GGUF files up to two folders down, as repositories keep a folder for each type."""
+    patterns = ("*", "*/*.gguf", "*/*/*.gguf")
+    return [name for pattern in patterns for name in glob.glob(pattern, root_dir=folder) if (folder / name).is_file()]
+
+
+def _gguf_to_serve(files: Collection[str], config: EngineConfig) -> str | None:
+    """None stands for transformers' format, which comes first unless --gguf_file is given."""
+    source, models = _shown(config.source), gguf_models(files)
+    complete = "config.json" in files and (config.random_weights or any(name in files for name in _WEIGHTS))
+    if config.gguf_file or (models and not complete):
+        return choose_gguf(models, config.gguf_file, source)
+    if "config.json" not in files:
+        raise StartupError(f"{source} has no config.json and no GGUF file, so it is not a model")
+    return None
+
+
+def _shown(source: str) -> str:
+    """An address without its query, which may hold a signature."""
+    return source.partition("?")[0] if "://" in source else source
+
+
 def _shards(folder: Path, name: str) -> list[str]:
     if (folder / name).is_file():
         return [name]
@@ -81,6 +109,8 @@ def _from_cache(config: EngineConfig) -> Path | None:
     """A complete earlier download. The hub is not asked, so that a start never waits on the network."""
     from huggingface_hub import try_to_load_from_cache
 
+    if config.gguf_file:
+        return _cached_gguf(config)
     try:
         found = try_to_load_from_cache(config.source, "config.json", revision=config.model_revision)
         if not isinstance(found, str):
@@ -95,18 +125,30 @@ def _from_cache(config: EngineConfig) -> Path | None:
     return folder if any(any(folder.glob(pattern)) for pattern in _VOCABULARIES) else None
 
 
+def _cached_gguf(config: EngineConfig) -> Path | None:
+    from huggingface_hub import snapshot_download
+
+    name, revision = config.source, config.model_revision
+    try:
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True))
+        chosen = choose_gguf(gguf_models(_files_in(folder)), config.gguf_file, name)
+    except (StartupError, OSError, ValueError):
+        return None
+    return folder / chosen if all((folder / file).is_file() for file in split_names(chosen)) else None
+
+
 def _from_hub(config: EngineConfig) -> Path:
     from huggingface_hub import errors, list_repo_files, snapshot_download
 
     name, revision = config.source, config.model_revision
 
     def download(files: list[str]) -> Path:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=[*map(glob.escape, files)]))
 
     try:
         listed = list_repo_files(name, revision=revision)
-        if "config.json" not in listed:
-            raise StartupError(f"{name} has no config.json, so it is not a model in transformers' format")
+        if gguf := _gguf_to_serve(listed, config):
+            return download(split_names(gguf)) / gguf
         code = [file for file in listed if config.trust_remote_code and re.fullmatch(r"[^/]+\.py", file)]
         # The small files come first, so that complete weights mean a complete download.
         folder = download([*filter(_SMALL_FILE.fullmatch, listed), *code])
@@ -127,6 +169,9 @@ def _from_hub(config: EngineConfig) -> Path:
             f"{name} is neither a folder nor a model on the hub: check the name, and set HF_TOKEN if it is private"
         ) from None
     except Exception as error:  # the hub's HTTP library, and so its errors, differ between versions
+        # Only the hub knows whether a cached GGUF file is its model's only one, so that is the last resort.
+        if cached := _cached_gguf(config):
+            return cached
         raise StartupError(f"{name} is not a folder, and downloading it failed: {one_line(error)}") from None
 
 

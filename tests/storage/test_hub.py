@@ -27,11 +27,15 @@ NEEDED = {
     "2.safetensors": b"two",
 }
 UNNEEDED = ["pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx", "onnx/config.json", "modeling.py"]
+SPLIT_GGUF = ["Q8_0/m-00001-of-00002.gguf", "Q8_0/m-00002-of-00002.gguf"]
 MODELS = {
     "org/good": NEEDED | {name: name.encode() for name in UNNEEDED},
     "org/gated": NEEDED,
     "org/pickled": {"config.json": b"{}", "pytorch_model.bin": b"pickle"},
-    "org/gguf": {"model.gguf": b"gguf"},
+    "org/empty": {"README.md": b"text"},
+    "org/one-GGUF": {"one.gguf": b"one", "mmproj-f16.gguf": b"vision", "config.json": b"{}"},
+    "org/many-GGUF": {name: name.encode() for name in ["m[1].Q4_K_M.gguf", "m.Q4_K_S.gguf", *SPLIT_GGUF]},
+    "org/both": NEEDED | {"both-Q4_0.gguf": b"gguf"},
 }
 FETCH = """
 import json, sys
@@ -114,13 +118,33 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub):
     assert (Path(folder) / "2.safetensors").read_bytes() == b"two"
 
 
+def test_only_the_chosen_gguf_is_downloaded_and_only_once(hub):
+    choices = [("one-GGUF", None), ("many-GGUF", "q4_k_m"), ("many-GGUF", "Q8_0"), ("both", "Q4_0")]
+    settings = [{"model_id": f"org/{name}", "gguf_file": choice} for name, choice in choices]
+    files = hub.fetch(*settings)
+    chosen = ["one.gguf", "m[1].Q4_K_M.gguf", SPLIT_GGUF[0], "both-Q4_0.gguf"]
+    assert [file.partition(f"{COMMIT}/")[2] for file in files] == chosen
+    assert {path.partition(f"{COMMIT}/")[2] for path in hub.paths if "/resolve/" in path} == {*chosen, *SPLIT_GGUF}
+    hub.paths.clear()
+    assert hub.fetch(*settings[1:]) == files[1:]
+    assert not hub.paths
+    assert hub.fetch(*settings, HF_HUB_OFFLINE="1") == files
+
+    Path(files[2]).with_name("m-00002-of-00002.gguf").unlink()
+    again, safetensors = hub.fetch(settings[2], {"model_id": "org/both"})
+    assert Path(again).with_name("m-00002-of-00002.gguf").is_file()
+    assert (Path(safetensors) / "2.safetensors").is_file()
+
+
 def test_each_failure_is_one_line(hub):
     cases = {
         "neither a folder nor a model on the hub": {"model_id": "org/typo"},
         "is gated": {"model_id": "org/gated"},
         "has no revision 'v9'": {"model_id": "org/good", "model_revision": "v9"},
         "--allow_pickle": {"model_id": "org/pickled"},
-        "has no config.json": {"model_id": "org/gguf"},
+        "has no config.json": {"model_id": "org/empty"},
+        "a name or a type: Q8_0/m-00001-of-00002.gguf, m.Q4_K_S.gguf, m[1]": {"model_id": "org/many-GGUF"},
+        "org/good has no GGUF file": {"model_id": "org/good", "gguf_file": "Q4_0"},
         "./org/good is not a folder": {"model_id": "./org/good"},
     }
     for message, line in zip(cases, hub.fetch(*cases.values()), strict=True):
