@@ -1,6 +1,6 @@
 """Load any server that streams OpenAI completions, and print a JSON line for each workload.
 
-python -m benchmarks.support.load http://127.0.0.1:8080 MODEL [single busy long shared mixed edit json]
+python -m benchmarks.support.load http://127.0.0.1:8080 MODEL [single busy long shared mixed edit json chat]
 """
 
 import argparse

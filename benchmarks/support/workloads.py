@@ -59,6 +59,12 @@ TASKS = {
         {"response_format": {"type": "json_schema", "json_schema": {"name": "facts", "schema": SCHEMA}}},
     ),
 }
+# For `chat`, whose replies have nothing to copy from their prompts.
+QUESTIONS = [
+    "Explain to a new cook why bread dough has to rest, and what goes wrong if it does not.",
+    "Write a Python function that merges overlapping intervals, and say how it works.",
+    "Draft a short, polite email that asks a landlord to repair a leaking tap.",
+]
 
 
 # Beside WORKLOADS: `mixed` sends one prompt of `long` into these streams, and reports on the streams.
@@ -72,12 +78,19 @@ def prompts(workload: Workload, rng: random.Random) -> list[str]:
     return [" ".join(shared + rng.choices(WORDS, k=workload.own_tokens)) for _ in range(workload.requests)]
 
 
+def greedy(messages: list[str], extra: dict) -> list[dict]:
+    """In SmolLM2's chat format."""
+    chats = [f"<|im_start|>user\n{message}<|im_end|>\n<|im_start|>assistant\n" for message in messages]
+    return [{"prompt": chat, "max_tokens": 128, "temperature": 0, **extra} for chat in chats]
+
+
 def requests(name: str, rng: random.Random) -> tuple[int, list[dict]]:
-    """The number of clients, and the bodies that they share out. TASKS are greedy, in SmolLM2's chat format."""
+    """The number of clients, and the bodies that they share out."""
+    if name == "chat":
+        return 1, greedy(QUESTIONS, {})
     if name in TASKS:
         task, extra = TASKS[name]
-        chats = [f"<|im_start|>user\n{task}\n\n{text}<|im_end|>\n<|im_start|>assistant\n" for text in PASSAGES]
-        return 1, [{"prompt": chat, "max_tokens": 128, "temperature": 0, **extra} for chat in chats]
+        return 1, greedy([f"{task}\n\n{text}" for text in PASSAGES], extra)
     workload = MIXED if name == "mixed" else WORKLOADS[name]
     bodies = [{"prompt": prompt, "max_tokens": workload.new_tokens, **SAMPLING} for prompt in prompts(workload, rng)]
     return workload.clients, bodies
