@@ -57,13 +57,13 @@ EXPORT const char* run_tape(const Size* tape, Size words, int threads) {
 
 #pragma omp parallel num_threads(threads)
     {
-        // The same rounding on every thread, and no denormals, which are slow on some processors.
-        const unsigned modes = _mm_getcsr();
-        _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON);
+        // The same rounding on every thread.
+        const auto modes = float_modes();
+        set_float_modes(FLOAT_MODES);
         const int index = omp_get_thread_num();
         Worker worker(team, index, omp_get_num_threads(), team.scratch + most.shared + index * most.own);
         Tape::each(tape, words, [&](const auto& op) { op.run(worker); });
-        _mm_setcsr(modes);
+        set_float_modes(modes);
     }
     return team.fault;
 }

@@ -3,9 +3,11 @@
 // A phase is a number of items. Each thread starts on a contiguous share, so that it reads memory in one stream, and
 // then helps with the others' shares. A phase ends when its items are done, not when every thread has arrived: a
 // thread that the system has paused holds up the rest only if it is inside an item.
+//
+// Every atomic is sequentially consistent, as Arm needs: `done` carries one phase's results to the next, and of a
+// thread that goes to sleep and one that finishes, at least one sees the other.
 #pragma once
 
-#include <immintrin.h>
 #include <linux/futex.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -13,7 +15,7 @@
 #include <atomic>
 #include <chrono>
 
-#include "types.h"
+#include "processor.h"
 
 // The phase in the high half, and the items taken from one thread's share in the low half.
 struct alignas(2 * CACHE_LINE) Cursor : std::atomic<uint64_t> {};
@@ -80,7 +82,7 @@ private:
     void wait() {
         using Clock = std::chrono::steady_clock;
         if (reached(team.done)) return;
-        for (const auto limit = Clock::now() + std::chrono::microseconds(100); Clock::now() < limit; _mm_pause())
+        for (const auto limit = Clock::now() + std::chrono::microseconds(100); Clock::now() < limit; relax())
             if (reached(team.done)) return;
         ++team.sleepers;
         for (uint32_t done; !reached(done = team.done);) futex(FUTEX_WAIT_PRIVATE, done);

@@ -42,7 +42,3 @@ template <class T>
 INLINE void write(void* to, T value) {
     std::memcpy(to, &value, sizeof value);
 }
-
-// Takes a number, since the address may lie past the end of a buffer. GCC drops calls to a function that holds
-// nothing but __builtin_prefetch.
-INLINE void prefetch(uintptr_t address) { asm volatile("prefetcht0 %a0" : : "p"(address)); }
