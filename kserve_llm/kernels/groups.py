@@ -13,7 +13,8 @@ from kserve_llm.kernels.base import FP8
 RUN = 32  # codes are packed this many columns at a time
 SUPER_GROUP = 256  # the columns that share a float scale, where each group has an integer one of its own
 _PLANES = {4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}  # a code's bits are stored in these parts, lowest first
-_BY_ROW = ("codes", "scales", "zeros", "mins", "sub_scales", "sub_mins")
+_BY_GROUP = ("zeros", "sub_scales", "sub_mins")
+_BY_ROW = ("codes", "scales", "mins", *_BY_GROUP)
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +28,7 @@ class GroupedWeight:
     bits: int  # 4, 5, 6 or 8
     group: int  # 16, or a multiple of 32. The last group may be short
     in_features: int
-    scales: Tensor  # float32, float16 or bfloat16, for each `span` columns
+    scales: Tensor  # float32, float16 or bfloat16, for each `span` columns. The last span may be short
     zero: int = 0  # for all groups, unless there are `zeros`
     zeros: Tensor | None = None  # uint8, for each group
     mins: Tensor | None = None  # like `scales`
@@ -44,9 +45,10 @@ class GroupedWeight:
             group = columns + padding
         if group % 16:
             raise ValueError(f"a group must be a multiple of 16 inputs, got {group}")
-        if group % RUN:
-            for name, part in (parts := parts | {"scales": scales}).items():
-                if name in _BY_ROW and part is not None and parts.get("sub_scales") is None:
+        if group % RUN:  # groups of 16 stand in for it, and the padding may add one more
+            parts["scales"] = scales
+            for name in _BY_GROUP if parts.get("sub_scales") is not None else _BY_ROW:
+                if (part := parts.get(name)) is not None:
                     part = F.pad(part.repeat_interleave(group // 16, dim=1), (0, 1))
                     parts[name] = part[:, : (columns + padding) // 16]
             group, scales = 16, parts.pop("scales")
@@ -144,10 +146,13 @@ class GroupedWeight:
         order, parts = order[places], self._tensors()
         codes = F.pad(unpack_codes(parts.pop("codes").view(torch.uint8), self.bits), (0, padding))
         for name, part in parts.items():
-            per_span = span // self.group if name in ("zeros", "sub_scales", "sub_mins") else 1
+            per_span = span // self.group if name in _BY_GROUP else 1
             whole = F.pad(part, (0, -part.shape[1] % per_span))
             parts[name] = whole.unflatten(1, (-1, per_span))[:, spans].flatten(1)
         in_place = torch.equal(order[: stop - start], torch.arange(stop - start, dtype=torch.int32))
+        if in_place:
+            places = places[: stop - start]
+            parts |= {name: part[:, : -(-len(places) // group)] for name, part in parts.items() if name in _BY_GROUP}
         return GroupedWeight.pack(
             codes[:, places].view(self.codes.dtype),
             self.bits,
