@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from kserve_llm.errors import GenerationFailed
 from kserve_llm.sampling.budget import ThoughtCounter
+from kserve_llm.storage.gguf import is_gguf
 from kserve_llm.storage.tokenizer import read_tokenizer
 from kserve_llm.types import GrammarSpec, ThinkingBudget
 
@@ -156,7 +157,7 @@ class Grammars:
         """Loading holds the GIL, for a time in proportion to the vocabulary's size, so a server asks at start-up."""
         with self._loading:
             if self._vocabulary is None:
-                if os.path.isfile(self._source):
+                if os.path.isfile(self._source) and not is_gguf(self._source):  # an adapter's tokenizer.json
                     layout = Path(self._source).read_text("utf-8")
                 else:
                     layout = read_tokenizer(self._source, self._trust_remote_code).backend_tokenizer.to_str()

@@ -1,14 +1,19 @@
-"""Loads a folder's tokenizer. Prompts, grammars and logits processors all get theirs here, so their ids agree."""
+"""Loads a model's tokenizer. Prompts, grammars and logits processors all get theirs here, so their ids agree."""
 
 from pathlib import Path
 from typing import Any
 
 from kserve_llm.errors import StartupError
+from kserve_llm.storage.gguf import is_gguf
 from kserve_llm.storage.model import one_line, read_json
+from kserve_llm.storage.vocabulary.gguf import GgufVocabulary
 
 
 def read_tokenizer(folder: str | Path, trust_remote_code: bool, name: str | None = None) -> Any:
-    """A transformers tokenizer that encoding never changes, so that threads may share it. Errors call it `name`."""
+    """A transformers tokenizer that encoding never changes, so that threads may share it.
+
+    `folder` may be a GGUF file. Errors call it `name`.
+    """
     try:
         tokenizer = _read(Path(folder), trust_remote_code)
         if tokenizer.is_fast:  # a file may hold these from training, and the first call would turn them off
@@ -25,8 +30,10 @@ def read_tokenizer(folder: str | Path, trust_remote_code: bool, name: str | None
 def tokenizer_eos_ids(folder: str | Path, trust_remote_code: bool) -> frozenset[int]:
     """The tokenizer's end token, which a fine-tune's config may not name. An engine can run without a tokenizer."""
     try:
+        if is_gguf(folder):
+            return GgufVocabulary(Path(folder)).end_ids()
         return frozenset({read_tokenizer(folder, trust_remote_code).eos_token_id} - {None})
-    except StartupError:
+    except (StartupError, ValueError):
         return frozenset()
 
 
@@ -37,6 +44,9 @@ def _read(folder: Path, trust_remote_code: bool) -> Any:
     def automatic() -> Any:
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
+    if is_gguf(folder):
+        core, settings = GgufVocabulary(folder).build()
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **settings)
     settings_file = folder / "tokenizer_config.json"
     settings = read_json(settings_file) if settings_file.is_file() else {}
     if not (folder / "tokenizer.json").is_file() or (trust_remote_code and "auto_map" in settings):

@@ -1,0 +1,1 @@
+"""Builds a `tokenizers.Tokenizer` for a checkpoint that has no tokenizer.json."""
