@@ -9,10 +9,14 @@ from transformers import CONFIG_MAPPING, AutoConfig
 
 from kserve_llm.config import EngineConfig
 from kserve_llm.errors import StartupError
+from kserve_llm.models.weights.gguf import config as gguf_config
+from kserve_llm.storage.gguf import is_gguf
 from kserve_llm.storage.model import one_line, read_json
 
 
 def read_config(folder: Path, config: EngineConfig) -> Any:
+    if is_gguf(folder):
+        return gguf_config.read_config(folder)
     stated = read_json(folder / "config.json")
     model_type = str(stated.get("model_type"))
     if model_type not in CONFIG_MAPPING and not (config.trust_remote_code and "auto_map" in stated):
@@ -55,6 +59,8 @@ def refuse_encoders(hf_config: Any) -> None:
 
 
 def read_generation_config(folder: Path) -> dict[str, Any]:
+    if is_gguf(folder):
+        return gguf_config.read_generation_config(folder)
     file = folder / "generation_config.json"
     stated = read_json(file) if file.is_file() else {}
     return {name: value for name, value in stated.items() if value is not None}

@@ -26,6 +26,7 @@ from kserve_llm.runtime.device import check_fp8_cache, choose_device, choose_dty
 from kserve_llm.runtime.lora.adapters import Adapters
 from kserve_llm.runtime.runner import LocalRunner
 from kserve_llm.runtime.stepper import Stepper, probe_batch
+from kserve_llm.storage.gguf import is_gguf
 from kserve_llm.storage.model import fetch_model, one_line
 from kserve_llm.storage.tokenizer import tokenizer_eos_ids
 from kserve_llm.system.hardware import cpu_count, format_size
@@ -135,6 +136,8 @@ class Loader:
                 raise NotFused("--trust_remote_code selects the model's own code")
             architecture = Architecture(hf_config)
         except NotFused as reason:
+            if is_gguf(self.folder):
+                raise StartupError(f"{self.folder} is GGUF, which only the fused decoder reads, but {reason}") from None
             model_config.refuse_encoders(hf_config)
             if config.model_path == "fused" or self.rank.count > 1:
                 flag = "--tensor_parallel_size" if self.rank.count > 1 else "--model_path fused"

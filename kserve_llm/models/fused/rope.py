@@ -39,9 +39,10 @@ def read_rope(config: Any, head_dim: int, layer_type: str | None, may_be_partial
         raise NotFused(f"RoPE covers part of a head in {config.model_type}")
     if kind == "default":
         width = int(head_dim * share)
-        return Rope(((1.0 / parameters["rope_theta"] ** (torch.arange(0, width, 2).float() / width), 1.0),))
-    short = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
-    if kind != "longrope":
-        return Rope((short,))
+        short = 1.0 / parameters["rope_theta"] ** (torch.arange(0, width, 2).float() / width), 1.0
+    else:
+        short = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
+    if kind != "longrope":  # GGUF keeps Llama 3's scaling only as a divisor for each frequency
+        return Rope(((short[0] / torch.tensor(getattr(config, "rope_freqs", 1.0)), short[1]),))
     switch = parameters["original_max_position_embeddings"]
     return Rope((short, ROPE_INIT_FUNCTIONS[kind](config, seq_len=switch + 1, layer_type=layer_type)), switch)

@@ -6,6 +6,8 @@ from typing import Any
 from kserve_llm.config import EngineConfig
 from kserve_llm.kernels.weight import FORMATS
 from kserve_llm.models.weights.checkpoint import Checkpoint
+from kserve_llm.models.weights.gguf.checkpoint import GGUFCheckpoint
+from kserve_llm.storage.gguf import is_gguf
 from kserve_llm.storage.model import weight_files
 
 
@@ -14,4 +16,6 @@ def open_checkpoint(folder: Path, hf_config: Any, config: EngineConfig) -> Check
     format = FORMATS[config.quantize]
     if config.random_weights:
         return Checkpoint([], format)
+    if is_gguf(folder):
+        return GGUFCheckpoint(folder, hf_config, format)
     return Checkpoint(weight_files(folder, config.allow_pickle), format)
