@@ -36,7 +36,7 @@ class ThoughtCounter:
         """The part of a draft after which the budget cannot have run out."""
         if self._thinking:
             return draft[: max(self._left - 1, 0)]
-        return draft[: max(self._left, 0) + len(self._budget.opener) - 1] if self._may_open else draft
+        return draft[: max(self._left, 0)] if self._may_open else draft
 
     def due(self) -> Sequence[int]:
         """The rest of the closing marker, once the budget is spent."""

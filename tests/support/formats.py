@@ -1,9 +1,12 @@
 """Reads replies as a server does, with no model."""
 
+import contextlib
 import functools
 import json
 import re
 from typing import NamedTuple
+
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from kserve_llm.service.request import Token, Tool
 from kserve_llm.service.text.detokenize import Detokenizer
@@ -13,6 +16,7 @@ from kserve_llm.service.text.vocabulary import Vocabulary
 from tests.support.grammars import MARKERS
 
 FAMILIES = [name for name, row in FORMATS.items() if row.calls]
+_TURN_ENDS = ["<|im_end|>", "<|eot_id|>", "<|call|>", "<turn|>", "<|tool_response>", "<｜end▁of▁sentence｜>"]
 _AT_MARKERS = re.compile(f"({'|'.join(map(re.escape, MARKERS))})")
 
 
@@ -94,3 +98,30 @@ def enforced_and_read(kit, plan, text, kind=None, value=None):
     if not kit.accepts(enforcement.grammar, ids):
         return None
     return read(ReplyReader(plan, bool(kind), enforcement.types), tokens_of(kit, ids))
+
+
+def admits_what_the_template_writes(kit, template, name):
+    """Have a template write a call with every kind of value, and hold the text to the format's grammar and parser."""
+    rows = {"type": "array", "items": {"type": "object", "properties": {"z": {"type": "string"}, "a": {}}}}
+    offered = tool("do_it", ["text"], text="string", digits="string", n="number", on="boolean", no=["null"], rows=rows)
+    arguments = {"rows": [{"a": [1, True], "z": "é"}], "digits": "24", "n": -1.5, "on": False, "no": None}
+    arguments["text"] = 'San "Jo"\n  sé <b>'
+    plan, tools = (
+        kit.plan(name, tools=[offered]),
+        [{"type": "function", "function": vars(offered) | {"description": "A"}}],
+    )
+    for given in (arguments, json.dumps(arguments)):
+        call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "do_it", "arguments": given}}
+        messages = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        with contextlib.suppress(TypeError):  # DeepSeek's takes only text
+            reply = render_jinja_template([messages], tools=tools, chat_template=template, bos_token="", eos_token="")[
+                0
+            ][0]
+            break
+    reply = reply.rpartition("Go.")[2]
+    start = re.search(f'{re.escape(plan.calls.opener or " to=")}|{{"name"', reply).start()
+    ends = [reply.find(end, start) for end in _TURN_ENDS if end in reply[start:]]
+    reply = reply[start : min(ends, default=None)]
+    result = enforced_and_read(kit, plan, reply)
+    assert result is not None, reply
+    assert result.parsed == [("do_it", arguments)], reply

@@ -104,7 +104,10 @@ class ReplyGrammar:
             if within is None:
                 head = self._name(name)
             else:
-                heads = [self._regex(before) + escape(name) + self._regex(after) for before, after in calls.heads(lead)]
+                heads = [
+                    self._regex(before) + escape(name) + self._regex(after or "~")
+                    for before, after in calls.heads(lead)
+                ]
                 head = rules.either(*(rules.text(within + one, lazy=bool(calls.after_name[0])) for one in heads))
             tools.append(f"{head} {space} {arguments}")
         before = self._either(tuple(lead + one for one in calls.before_name)) if within is None else ""

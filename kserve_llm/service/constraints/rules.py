@@ -37,9 +37,6 @@ class Rules:
     def either(self, *alternatives: str) -> str:
         return self._named("r", "", *alternatives)
 
-    def terminal(self, expression: str) -> str:
-        return self._named("T", "", expression)
-
     def json(self, schema: dict[str, Any]) -> str:
         options = {"x-guidance": {"whitespace_flexible": False} | JSON_OPTIONS}
         return self._named("r", "", f"%json {json.dumps(schema | options)}")
@@ -56,10 +53,11 @@ class Rules:
         """Any text, up to and with the first match of this regex."""
         return self.text(ANY_TEXT + regex, lazy=True)
 
-    def between(self, before: str, terminal: str, after: str) -> str:
-        """An expression of terminals, between two regexes that may hold markers."""
+    def between(self, before: str, terminal: str, after: str, limits: str = "") -> str:
+        """An expression of terminals, between two regexes that may hold markers. `limits` apply to all their text."""
         left, right = STAND_IN.split(before)[-1], STAND_IN.split(after)[0]
-        middle = self.terminal(" ".join([f"/{left}/" * bool(left), f"({terminal})", f"/{right}/" * bool(right)]))
+        whole = " ".join([f"/{left}/" * bool(left), f"({terminal})", f"/{right}/" * bool(right)]) + limits
+        middle = self._named("T", "", whole)
         return f"{self.text(before.removesuffix(left))} {middle} {self.text(after.removeprefix(right))}"
 
     def _token(self, stand_in: str) -> str:

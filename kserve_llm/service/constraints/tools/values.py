@@ -10,7 +10,7 @@ from typing import Any
 import regex
 
 from kserve_llm.errors import excerpt
-from kserve_llm.service.constraints.rules import ANY_TEXT, Rules
+from kserve_llm.service.constraints.rules import ANY_TEXT, STAND_IN, Rules
 from kserve_llm.service.constraints.schema import Unfit
 from kserve_llm.service.constraints.strings import Node
 from kserve_llm.service.constraints.tools.branches import NUMBER_KEYWORDS, STRING_KEYWORDS, both, branches
@@ -20,6 +20,8 @@ from kserve_llm.service.text.formats.base import CallSyntax, Notation, escape, s
 
 _WORDS = {True: ("true", "True"), False: ("false", "False"), None: ("null", "None")}  # in JSON, and in Python
 _PYTHON_ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U000[0-9a-fA-F]{5}|[^uxU])"
+# Counting characters while watching for a closing quote that is spelled out takes llguidance quadratic time.
+_COUNTABLE = 128
 _JSON_QUOTE = '"'
 _BARE_KEY = r"""[^\s:=,{}()\[\]<>"'\x00-\x1f][^:=,{}()\[\]<>"'\x00-\x1f]*"""
 
@@ -129,12 +131,12 @@ class ArgumentGrammar:
             self.unenforced.append("anyOf")
         if any(not _is_narrow(node) for node in strings):
             others = []  # any text is allowed
-        literal = self._rules.markers.literal
+        quote = self._rules.markers.quote
         alternatives = [self._quoted(node, notation) for node in strings]
         for node in others:
             if value := self._branch(node, inner if node["type"] in ("object", "array") else notation):
                 alternatives += [
-                    f"{self._rules.text(literal(opening))} {value} {self._rules.text(literal(closing))}"
+                    f"{self._rules.text(quote(opening))} {value} {self._rules.text(quote(closing))}"
                     for opening, closing in notation.quotes
                 ]
         return self._rules.either(*alternatives) if alternatives else None
@@ -170,12 +172,17 @@ class ArgumentGrammar:
     def _quoted(self, node: Node, notation: Notation) -> str:
         """A string with no escapes, which ends at the first closing quote."""
         rules, alternatives, earlier = self._rules, [], ""
+        spelled = not STAND_IN.search(rules.markers.quote(notation.quotes[0][1]))
+        too_long = [keyword for keyword in ("minLength", "maxLength") if spelled and node.get(keyword, 0) > _COUNTABLE]
+        self.unenforced += too_long
+        node = {keyword: value for keyword, value in node.items() if keyword not in too_long}
         for opening, closing in notation.quotes:
-            text = self._limits(node) + earlier
-            if not rules.markers.is_token(closing):
-                text += f" & ~/{ANY_TEXT}{escape(closing)}{ANY_TEXT}/"
-            inside = rules.between("", text, rules.markers.literal(closing))
-            alternatives.append(f"{rules.text(rules.markers.literal(opening))} {inside}")
+            text, close = self._limits(node), rules.markers.quote(closing)
+            if spelled:
+                text += f" & ~/{ANY_TEXT}{close}{ANY_TEXT}/"
+            if closing.startswith("~") and _is_narrow(node):  # the parser would take a last newline for the quote's
+                text += rf" & ~/{ANY_TEXT}\n/"
+            alternatives.append(f"{rules.text(rules.markers.quote(opening))} {rules.between('', text, close, earlier)}")
             earlier += f" & ~/{escape(opening)}{ANY_TEXT}/"
         return rules.either(*alternatives)
 

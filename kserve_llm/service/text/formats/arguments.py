@@ -44,7 +44,7 @@ def _json(stream: Stream, emit: Emit) -> Reading[bool]:
 
 def _literal(stream: Stream, notation: Notation, markers: Markers, emit: Emit) -> Reading[bool]:
     """An object that is already open. It has JSON's shape, but bare keys and quotes of its own, as Python has."""
-    quotes = markers.literal(notation.quotes[0][0]) if notation.quotes else "[\"']"
+    quotes = markers.quote(notation.quotes[0][0]) if notation.quotes else "[\"']"
     closers, wants_key = ["}"], True
     emit("{")
     while True:
@@ -130,8 +130,8 @@ def _tagged_value(
     stream: Stream, notation: Notation, markers: Markers, types: frozenset[str] | None, emit: Emit
 ) -> Reading[bool]:
     for opening, closing in notation.quotes:
-        if (yield from stream.take(markers.literal(opening))):
-            close = markers.literal(closing)
+        if (yield from stream.take(markers.quote(opening))):
+            close = markers.quote(closing)
             break
     else:
         return False

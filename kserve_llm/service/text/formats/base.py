@@ -40,7 +40,7 @@ class Notation:
     keys: tuple[tuple[str, str], ...]  # the patterns before and after a key
     comma: str
     close: str
-    quotes: tuple[tuple[str, str], ...] = ()  # plain text before and after a value
+    quotes: tuple[tuple[str, str], ...] = ()  # plain text before and after a value, where ~ is a newline or none
     python_words: bool = False  # True, False and None may stand for true, false and null
     nested: "Notation | None" = None  # for objects inside the arguments, where they are written another way
 
@@ -54,7 +54,7 @@ class Notation:
             return f"[{_usual(inner.comma).join(map(inner.write, value))}]"
         if isinstance(value, str) and self.quotes:
             return value.join(self.quotes[0])
-        if self.python_words and (value is None or isinstance(value, bool)):
+        if self.values == "python" and (value is None or isinstance(value, bool)):
             return str(value)
         return json.dumps(value, ensure_ascii=False)
 
@@ -132,6 +132,10 @@ class Markers:
     def literal(self, text: str) -> str:
         """The regex of plain text that may hold markers."""
         return escape(self.bind(text))
+
+    def quote(self, text: str) -> str:
+        """The regex of one of a notation's `quotes`."""
+        return self.literal(text).replace("~", r"\n?")
 
     def regex(self, pattern: str, exact: bool = False) -> str:
         """The regex of a pattern, in the syntax that Python and llguidance share."""

@@ -7,7 +7,16 @@ from kserve_llm.service.text.formats.base import CallSyntax, Notation, ReplyForm
 JSON = Notation("json", "{~", (('"', '": '),), ", ", "~}")
 _PYTHON_DICT = Notation("python", "{~", (('"', '": '), ("'", "': ")), ", ", "~}", python_words=True)
 _PYTHON = Notation("python", "", (("", "="), ('"', '"=')), ", ", "~)", python_words=True, nested=_PYTHON_DICT)
-_GEMMA_DICT = Notation("quoted", "{~", (("", ":~"), ('<|"|>', '<|"|>:~')), ",~", "~}", quotes=(('<|"|>', '<|"|>'),))
+_GEMMA_QUOTE = '<|"|>'
+_GEMMA_DICT = Notation(
+    "quoted",
+    "{~",
+    (("", ":~"), (_GEMMA_QUOTE, f"{_GEMMA_QUOTE}:~")),
+    ",~",
+    "~}",
+    quotes=((_GEMMA_QUOTE, _GEMMA_QUOTE),),
+    python_words=True,
+)
 _GEMMA = replace(_GEMMA_DICT, open="", nested=_GEMMA_DICT)
 _QWEN_TAGS = Notation(
     "tagged",
@@ -15,7 +24,7 @@ _QWEN_TAGS = Notation(
     (("\n<parameter=", ">"),),
     "",
     "",
-    quotes=(("\n", "\n</parameter>"), ("", "</parameter>")),
+    quotes=(("\n", "\n</parameter>"), ("", "~</parameter>")),
     python_words=True,
     nested=JSON,
 )

@@ -169,8 +169,9 @@ class ReplyReader:
         return ends
 
     def _at_end(self) -> Reading[bool]:
+        """Take a little whitespace, if the reply ends with it."""
         more = yield from self._stream.peek(rf"(?s)(?>{SPACE}).")
-        return more is None
+        return more is None and bool((yield from self._stream.take(SPACE)))
 
     def _padding(self) -> Reading[None]:
         for _ in range(MAX_PADDING):

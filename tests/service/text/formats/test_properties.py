@@ -13,7 +13,6 @@ from kserve_llm.service.text.formats.reader import ReplyReader
 from tests.support.formats import FAMILIES, bytewise, encode, joined, read, tokens_of, tool
 from tests.support.grammars import allowed
 
-ROUND, WALKS = 0, 1
 TREE = {"type": "object", "properties": {"leaf": {"enum": [1, "a", None]}, "more": {"$ref": "#/$defs/tree"}}}
 TOOLS = [
     tool("get", ["text", "n"], text="string", n={"type": "integer", "minimum": 3}, on="boolean"),
@@ -83,7 +82,7 @@ def wander(kit, spec, rng, scripts):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_whatever_the_grammar_admits_is_read_as_valid(format_kit, name):
-    kit, rng, seen = format_kit, random.Random(ROUND), set()
+    kit, rng, seen = format_kit, random.Random(0), set()
     scripts = [encode(kit, phrase) for phrase in phrases(kit.plan(name))]
     for stage, kind, choice in itertools.product(Stage, CONSTRAINTS, ["none", "auto", "required"]):
         if (choice == "none" and not kind) or (choice == "required" and kind):
@@ -91,7 +90,7 @@ def test_whatever_the_grammar_admits_is_read_as_valid(format_kit, name):
         plan = kit.plan(name, stage, tools=TOOLS, tool_choice=choice, parallel_tool_calls=rng.random() < 0.7)
         value, is_valid = CONSTRAINTS[kind]
         enforcement = kit.enforcement(kind, value, plan)
-        for ids in filter(None, [wander(kit, enforcement.grammar, rng, scripts) for _ in range(WALKS)]):
+        for ids in filter(None, [wander(kit, enforcement.grammar, rng, scripts) for _ in range(2)]):
             reader, text = ReplyReader(plan, bool(kind), enforcement.types), (stage, kind, choice, kit.text(ids))
             result = read(reader, tokens_of(kit, ids))
             assert reader.called_tools == bool(result.calls), text
@@ -109,7 +108,7 @@ def test_whatever_the_grammar_admits_is_read_as_valid(format_kit, name):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_reply_reads_the_same_wherever_it_is_cut(format_kit, name):
-    kit, rng = format_kit, random.Random(ROUND)
+    kit, rng = format_kit, random.Random(0)
     plan = kit.plan(name, tools=TOOLS)
     types, row = kit.enforcement(plan=plan).types, plan.format
     calls = CALLS if row.calls.again is not None else CALLS[:1]
@@ -123,7 +122,7 @@ def test_a_reply_reads_the_same_wherever_it_is_cut(format_kit, name):
         assert read(ReplyReader(plan, types=types), joined(plan, tokens, {cut})) == whole
 
     words = phrases(plan)
-    for _ in range(20 * WALKS):  # what no grammar would admit, too
+    for _ in range(20):  # what no grammar would admit, too
         plan = kit.plan(
             name, rng.choice(list(Stage)), tools=TOOLS, tool_choice=rng.choice(["none", "auto", "required"])
         )
