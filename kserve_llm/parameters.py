@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Generic, Never, TypeVar
+from typing import Any, Generic, Never, TypeVar, get_args
 
 Unset = TypeVar("Unset")
 _MOST = 2**31 - 1
@@ -42,6 +42,7 @@ class _Declarations(Generic[Unset]):
     logit_bias: Mapping[int, float] | Unset = _parameter({}, "Added to the logits of these token ids.", (-100, 100))
     stop: Sequence[str] | Unset = _parameter((), "Strings that end the reply. An empty one is ignored.")
     stop_token_ids: frozenset[int] | Unset = _parameter(frozenset(), "Tokens that end the reply.")
+    bad_words: Sequence[str] | Unset = _parameter((), "Words that the reply must not hold. An empty one is ignored.")
     ignore_eos: bool | Unset = _parameter(False, "Go on past end-of-sequence tokens.")
     top_logprobs: int | Unset = _parameter(0, "Give each token this many of the likeliest tokens at its position.")
     prompt_logprobs: int | None = _parameter(None, "Score the prompt's tokens, each with this many alternatives.")
@@ -51,6 +52,7 @@ class _Declarations(Generic[Unset]):
 
 
 PARAMETERS = {declaration.name: declaration for declaration in fields(_Declarations)}
+_LISTS_OF_STRINGS = [name for name, declaration in PARAMETERS.items() if Sequence[str] in get_args(declaration.type)]
 
 
 @dataclass(frozen=True)
@@ -58,9 +60,10 @@ class Parameters(_Declarations[None]):
     """The parameters that one source sets: a request, the operator, a dialect or the model. The others are None."""
 
     def __post_init__(self) -> None:
-        if self.stop not in (None, [], ()):  # `stop` may be one string, and empty strings count as not given
-            strings = [self.stop] if isinstance(self.stop, str) else self.stop or ()
-            object.__setattr__(self, "stop", [string for string in strings if string] or None)
+        for name in _LISTS_OF_STRINGS:  # one string stands for a list of it, and empty strings count as not given
+            if (given := getattr(self, name)) not in (None, [], ()):
+                strings = [given] if isinstance(given, str) else given
+                object.__setattr__(self, name, [string for string in strings if string] or None)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ class Parameters(TypedDict, total=False):
     seed: int
     stop: str | Sequence[str]
     stop_token_ids: Sequence[int]
+    bad_words: str | Sequence[str]
     include_stop_str_in_output: bool
     ignore_eos: bool
     repetition_penalty: float

@@ -22,6 +22,7 @@ from kserve_llm.service.generation import Generation
 from kserve_llm.service.metrics import Metrics
 from kserve_llm.service.pipeline import TextPipeline
 from kserve_llm.service.request import AdapterRef, Request
+from kserve_llm.service.text.bad_words import bad_word_tokens
 from kserve_llm.service.text.formats.plan import Enforcement
 from kserve_llm.service.text.prompt import Encoded, Prompts, load_tokenizer
 from kserve_llm.storage.model import fetch_model
@@ -135,6 +136,9 @@ class Service:
 
     async def _admit(self, request: Request, arrived: float) -> Generation:
         resolved = await self.adapters.resolve(request.adapters) if request.adapters else None
+        if resolved:  # so that a reply can name the very versions that answered
+            pairs = zip(request.adapters, (adapter for adapter, _, _ in resolved.members), strict=True)
+            request = replace(request, adapters=[replace(ref, name=a.name, version=a.version) for ref, a in pairs])
         pipeline = resolved.pipeline if resolved else self._pipeline
         config, vocabulary = self.config, pipeline.prompts.vocabulary
         layers = (self._operator_defaults, request.defaults, self._model_defaults, request.fallbacks)
@@ -145,6 +149,10 @@ class Service:
             for prompt in prompts
         ]
         validate.check_scoring(parameters, sum(len(prompt.ids) for prompt in prompts), config)
+        bad_words: tuple[tuple[int, ...], ...] = ()
+        if words := parameters.bad_words:
+            tokenizer = pipeline.prompts.tokenizer
+            bad_words = await pipeline.run(words, lambda: bad_word_tokens(words, tokenizer, self.info.vocab_size))
         enforcements: list[Enforcement] = []
         for index, prompt in enumerate(prompts):
             # Even finding a cached grammar reads its whole schema, so a batch of texts asks once.
@@ -166,6 +174,7 @@ class Service:
                     lease.key if lease else None,
                     request.cache_salt or "",
                     pipeline.prompts.eos_token_ids if resolved else None,
+                    bad_words=bad_words,
                 )
                 choices.append(Choice(len(choices), job, prompt, enforcement, request, parameters, vocabulary))
         generation = Generation(request, parameters, choices, pipeline, config, self.metrics, arrived, self._release)

@@ -57,6 +57,8 @@ class V2Request:
             for name in (*(given - _ALIASES.keys()), *(alias for alias in _ALIASES if alias in given)):
                 ours = _ALIASES.get(name, name)
                 values[ours], field_names[ours] = getattr(layer, name), name
+        if "stop_words" in values and "stop" not in values:
+            field_names["stop"] = "stop_words"
         body = body.model_copy(update=values)
         flagged = [name for name in OUTPUTS if getattr(body, f"return_{name}", True)]
         return cls(body, field_names, wanted or flagged)
@@ -105,17 +107,17 @@ class V2Request:
         if self.echoes:
             field = "return_full_text" if body.return_full_text else "exclude_input_in_output"
             large.check_echo(sum(map(len, self.prompts)), body.n, target.service.config, field)
-        own = {"prompts": self.prompts, "parameters": body.to_parameters(), "adapters": body.adapters(target)}
+        parameters = body.to_parameters()
+        if words := Parameters(stop=body.stop_words).stop:
+            parameters = replace(parameters, stop=[*(parameters.stop or ()), *words])
+        own = {"prompts": self.prompts, "parameters": parameters, "adapters": body.adapters(target)}
         return body.to_request(target.service.config, **own, n=body.n, defaults=_DEFAULTS, field_names=self.field_names)
 
     async def start(self, target: Target, size: int = 0) -> "Outputs":
         """Queue the request, whose body had `size` bytes. The caller must close the result's generation."""
         service, request = target.service, await parsed(size, lambda: self._request(target))
-        service.require_ready()
-        # The version is fixed here, so that the reply names the one that answers.
-        adapters = target.adapters or tuple([await service.adapters.require(ref) for ref in request.adapters])
-        generation = await service.generate(replace(request, adapters=adapters))
-        target, count = Target(service, adapters), len(generation.choices)
+        generation = await service.generate(request)
+        target, count = Target(service, tuple(generation.request.adapters)), len(generation.choices)
         model = {"model_name": target.name, "model_version": target.version}
         prefixes = [self.prompts[index // self.body.n] if self.echoes else "" for index in range(count)]
         return Outputs(generation, service.config, model, self.wanted, prefixes, [0.0] * count, ["None"] * count)

@@ -20,6 +20,7 @@ class GenerateParameters(AdapterFields, VllmFields):
     max_new_tokens: Int | None = parameter_field("max_tokens", ge=1)
     truncate: Int | None = parameter_field("truncate")
     truncate_prompt_tokens: Int | None = parameter_field("truncate")
+    stop_words: str | list[str] | None = parameter_field("stop", description="Triton's name for more of `stop`.")
     n: Int = 1
     """Replies for each prompt. Only infer can return more than one."""
     details: bool = False
