@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kserve_llm.kernels.base import Activation, AttentionSpec, LayerCache, Layout
 from kserve_llm.kernels.cpu.arena import Arena
+from kserve_llm.kernels.cpu.groups import PackedGroups
 from kserve_llm.kernels.cpu.native import FLOAT32, INT32, TYPES, Library, Op, address, double, rows, segment_words
 from kserve_llm.kernels.cpu.weights import PackedLinear, PackedLowRank
 from kserve_llm.kernels.reference import Kernels, Linear, LowRank
@@ -42,7 +43,7 @@ class CpuKernels(Kernels):
 
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         if not isinstance(weight, Weight):
-            return super().linear(weight, bias)
+            return PackedGroups(self._library, self._arena, weight, bias, self.dtype)
         return PackedLinear(self._library, self._arena, weight, bias, self.dtype)
 
     def low_rank(self, in_features: int, out_features: int, slots: int, max_rank: int) -> LowRank:

@@ -27,7 +27,11 @@ TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 FLOAT32 = (torch.float32,)
 INT32 = (torch.int32,)
 # In the order of `Tape` in csrc/tape.h. An operation's words are the fields of its C++ struct.
-Op = IntEnum("Op", "PACK UNPACK LINEAR LOW_RANK RMS_NORM ROPE GATED_ACTIVATION WRITE_CACHE ATTENTION", start=0)
+Op = IntEnum(
+    "Op",
+    "PACK UNPACK LINEAR LOW_RANK RMS_NORM ROPE GATED_ACTIVATION WRITE_CACHE ATTENTION GROUPED_LINEAR GROUPED_UNPACK",
+    start=0,
+)
 
 
 class _Recording(threading.local):

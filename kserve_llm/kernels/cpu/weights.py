@@ -12,7 +12,7 @@ from kserve_llm.kernels.base import LowRankWeights, Segments
 from kserve_llm.kernels.cpu.arena import Arena
 from kserve_llm.kernels.cpu.native import FLOAT32, INT32, TYPES, Library, Op, address, double, rows, segment_words
 from kserve_llm.kernels.reference import Linear, LowRank
-from kserve_llm.kernels.weight import FLOAT, INT8, Weight
+from kserve_llm.kernels.weight import FLOAT, INT8, Matrix, Weight, format_of
 
 _QUANTIZED_LAYOUTS, _FIRST_FACTOR_FORMAT = {"int8": 3}, 4  # see csrc/ops/matrix.h
 _PARTS, _PART_WORDS = 3, 12  # see csrc/ops/low_rank.h
@@ -28,25 +28,21 @@ def _own_floats(values: Tensor | None) -> Tensor | None:
     return None if values is None else values.detach().to("cpu", torch.float32, copy=True).contiguous()
 
 
-class PackedLinear(Linear):
-    """A matrix in the order that the C++ matmul reads. The library does the rounding, after it rotates int8 rows."""
+class NativeLinear(Linear):
+    """A matrix that the library multiplies. A subclass packs it, and names the operations that read it."""
 
-    def __init__(self, library: Library, arena: Arena, weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> None:
-        if weight.format not in (FLOAT, INT8):  # the library rounds only in these two ways
-            weight = weight.stored(torch.device("cpu"), torch.float32)
-        floats = weight.widen().to("cpu", dtype).contiguous()
-        self.out_features, self.in_features = shape = _matrix_shape("weight", floats)
-        if 0 in shape:
-            raise ValueError(f"weight must not be empty, got {list(shape)}")
-        self.format, self._library = weight.format, library
+    _product: Op
+    _lookup: Op
+    _matrix: tuple[int, ...]  # the words that describe it to them
+
+    def __init__(self, library: Library, weight: Matrix, bias: Tensor | None, dtype: torch.dtype) -> None:
+        self.out_features, self.in_features = weight.shape
+        if 0 in weight.shape:
+            raise ValueError(f"weight must not be empty, got {list(weight.shape)}")
+        self.format, self._library = format_of(weight), library
         self.bias = _own_floats(None if bias is None else bias.to(dtype))
         self._bias_address = address("bias", self.bias, (self.out_features,), FLOAT32)
-        form = TYPES[dtype] if self.format.layout == "float" else _QUANTIZED_LAYOUTS[self.format.layout]
-        size = library.packed_bytes(form, *shape)
-        self.nbytes = size + (0 if self.bias is None else self.bias.nbytes)
-        self._memory = arena.take(size)
-        self._matrix = (self._memory.data_ptr(), form, *shape)
-        library.run(Op.PACK, (*rows("weight", floats, shape), *self._matrix))
+        self.nbytes = 0 if self.bias is None else self.bias.nbytes
 
     def __call__(self, x: Tensor, out: Tensor) -> None:
         tokens = x.shape[0]
@@ -57,7 +53,7 @@ class PackedLinear(Linear):
             *rows("x", x, (tokens, self.in_features)),
             *rows("out", out, (tokens, self.out_features)),
         )
-        self._library.call(Op.LINEAR, words, self, x, out)
+        self._library.call(self._product, words, self, x, out)
 
     def rows(self, ids: Tensor, out: Tensor) -> None:
         tokens = ids.numel()
@@ -68,7 +64,25 @@ class PackedLinear(Linear):
             tokens,
             *rows("out", out, (tokens, self.in_features)),
         )
-        self._library.call(Op.UNPACK, words, self, ids, out)
+        self._library.call(self._lookup, words, self, ids, out)
+
+
+class PackedLinear(NativeLinear):
+    """A matrix in the order that the C++ matmul reads. The library does the rounding, after it rotates int8 rows."""
+
+    _product, _lookup = Op.LINEAR, Op.UNPACK
+
+    def __init__(self, library: Library, arena: Arena, weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> None:
+        if weight.format not in (FLOAT, INT8):  # the library rounds only in these two ways
+            weight = weight.stored(torch.device("cpu"), torch.float32)
+        floats = weight.widen().to("cpu", dtype).contiguous()
+        shape = _matrix_shape("weight", floats)
+        super().__init__(library, weight, bias, dtype)
+        form = TYPES[dtype] if self.format.layout == "float" else _QUANTIZED_LAYOUTS[self.format.layout]
+        self._memory = arena.take(library.packed_bytes(form, *shape))
+        self.nbytes += self._memory.nbytes
+        self._matrix = (self._memory.data_ptr(), form, *shape)
+        library.run(Op.PACK, (*rows("weight", floats, shape), *self._matrix))
 
 
 class _Adapter(NamedTuple):

@@ -16,6 +16,9 @@ INLINE Floats load(const BFloat* from) {
     return Floats(_mm256_slli_epi32(_mm256_cvtepu16_epi32(read<__m128i>(from)), 16));
 }
 INLINE Floats load(const Half* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
+INLINE Floats load(const int8_t* from) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));
+}
 INLINE void store(Half* to, Floats a) { write(to, _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)); }
 
 // Each pair's second bfloat16, widened. The compiler would spend two more registers on this, and spill sums.
@@ -69,6 +72,29 @@ struct Int8Format : ByteFormat {
     static INLINE Ints dot(Ints sum, Ints weights, Ints input) {
         const __m256i pairs = _mm256_maddubs_epi16(__m256i(weights), __m256i(input));
         return sum + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    }
+};
+
+// Codes of fewer than 8 bits leave room to add up a whole group in 16 bits, which halves the multiplications. With 5
+// and 6 bits, that takes int8's bound on each pair of inputs.
+template <int Bits>
+struct CodeProduct {
+    using Sum = Ints;
+    static constexpr Size rows = 4;
+
+    static float input_unit(const float* inputs, Size count) {
+        return Bits == 4 ? ByteFormat::unit_for(largest(inputs, count)) : Int8Format::input_unit(inputs, count);
+    }
+
+    static INLINE Ints dot(Ints sum, Ints codes, Ints input) {
+        if constexpr (Bits == 8) sum = Int8Format::dot(sum, codes, input);
+        else sum = Ints(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(codes), __m256i(input))));
+        asm("" : "+x"(sum));  // or the compiler puts off the additions, and spills the products
+        return sum;
+    }
+
+    static INLINE Ints total(Ints sum) {
+        return Bits == 8 ? sum : Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
     }
 };
 

@@ -16,6 +16,9 @@ INLINE Floats load(const BFloat* from) {
     return Floats(Vector<uint32_t>(_mm512_cvtepu16_epi32(read<__m256i>(from))) << 16);
 }
 INLINE Floats load(const Half* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
+INLINE Floats load(const int8_t* from) {
+    return __builtin_convertvector(Ints(_mm512_cvtepi8_epi32(read<__m128i>(from))), Floats);
+}
 INLINE void store(Half* to, Floats a) { write(to, _mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)); }
 
 #include "int8.h"
@@ -37,6 +40,16 @@ struct Int8Format : ByteFormat {
     static INLINE Ints dot(Ints sum, Ints weights, Ints input) {
         return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(input)));
     }
+};
+
+template <int Bits>
+struct CodeProduct {
+    using Sum = Ints;
+    static constexpr Size rows = 6;
+
+    static float input_unit(const float* inputs, Size count) { return Int8Format::input_unit(inputs, count); }
+    static INLINE Ints dot(Ints sum, Ints codes, Ints input) { return Int8Format::dot(sum, codes, input); }
+    static INLINE Ints total(Ints sum) { return sum; }
 };
 
 #include "tape.h"

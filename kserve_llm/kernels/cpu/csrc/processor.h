@@ -11,7 +11,8 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-INLINE void prefetch(uintptr_t address) { asm volatile("prefetcht0 %a0" : : "p"(address)); }
+// To the second-level cache, which keeps more reads in flight than the first.
+INLINE void prefetch(uintptr_t address) { asm volatile("prefetcht1 %a0" : : "p"(address)); }
 INLINE void relax() { _mm_pause(); }
 
 constexpr unsigned FLOAT_MODES = _MM_MASK_MASK | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON;

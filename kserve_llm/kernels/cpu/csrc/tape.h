@@ -9,6 +9,7 @@
 #include <new>
 
 #include "ops/attention.h"
+#include "ops/groups.h"
 #include "ops/linear.h"
 #include "ops/low_rank.h"
 #include "ops/rowwise.h"
@@ -28,7 +29,8 @@ struct Operations {
 };
 
 // In the order of `Op` in native.py.
-using Tape = Operations<Pack, Unpack, Linear, LowRank, RmsNorm, Rope, GatedActivation, WriteCache, Attention>;
+using Tape = Operations<Pack, Unpack, Linear, LowRank, RmsNorm, Rope, GatedActivation, WriteCache, Attention,
+                        GroupedLinear, GroupedUnpack>;
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 

@@ -44,6 +44,10 @@ inline __m512i cvtepu16_epi32(__m256i a) {
     return __m512i(each_lane<Words>([&](int i) { return Halves(a)[i]; }));
 }
 
+inline __m512i cvtepi8_epi32(__m128i a) {
+    return __m512i(each_lane<Ints>([&](int i) { return __v16qs(a)[i]; }));
+}
+
 inline __m512 cvtph_ps(__m256i a) {
     return each_lane<__m512>([&](int i) { return _cvtsh_ss(Halves(a)[i]); });
 }
@@ -71,6 +75,7 @@ inline __m512i dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
 
 #undef _mm512_cvtps_ph
 #define _mm512_cvtps_ph(a, rounding) emulated::cvtps_ph<rounding>(a)
+#define _mm512_cvtepi8_epi32 emulated::cvtepi8_epi32
 #define _mm512_cvtepu16_epi32 emulated::cvtepu16_epi32
 #define _mm512_cvtph_ps emulated::cvtph_ps
 #define _mm512_cvtps_epi32 emulated::cvtps_epi32
