@@ -120,6 +120,14 @@ def test_a_replay_keeps_no_tensor_alive(gpu):
         graph.replay()
 
 
+def test_a_graph_does_not_outlive_another_of_its_stream(gpu):
+    x = torch.ones(4, 4, device="cuda")
+    graph = captured(lambda: x @ x)
+    captured(lambda: x + 1, graph.pool())
+    with pytest.raises(Breach, match="freed with another graph"), gpu.watch():
+        graph.replay()
+
+
 def test_a_capture_cannot_wait(gpu):
     x = torch.zeros(4, device="cuda")
     with pytest.raises(RuntimeError, match="capturing"):

@@ -2,10 +2,12 @@
 
 import multiprocessing
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
+from kserve_llm.errors import StartupError
 from kserve_llm.kernels.sampling import KERNEL_ROWS, SamplingKernels, sampler_bytes
 from kserve_llm.parameters import Sampling
 from kserve_llm.sampling.rows import History, Row
@@ -58,6 +60,18 @@ def test_a_broken_kernel_gives_way_to_its_twin(gpu, monkeypatch, caplog):
     kernels = sampling.load_sampling_kernels(torch.device("cuda"), 100)
     assert kernels == (sampling.penalize, sampling.mask, SamplingKernels().draw)
     assert "KERNEL CHECK FAILED: the slow reference replaces draw in sampling" in caplog.text
+
+
+def test_a_kernel_that_leaves_the_gpu_unusable_stops_the_start(gpu):
+    from kserve_llm.kernels.cuda import sampling
+
+    sticky = mock.Mock(side_effect=RuntimeError("an illegal memory access"))
+    with (
+        mock.patch.object(sampling, "penalize", sticky),
+        mock.patch("torch.cuda.synchronize", sticky),
+        pytest.raises(StartupError, match="penalize left the GPU unusable; pass --kernels reference"),
+    ):
+        sampling.load_sampling_kernels(torch.device("cuda"), 100)
 
 
 def test_it_holds_no_more_than_sizing_reserves(gpu):

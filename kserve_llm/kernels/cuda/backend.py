@@ -25,6 +25,24 @@ _FAST_PATHS = {"attention": _SPLIT_KEYS, "linear": CUBLAS_LOGITS}  # what an ope
 _WAIT_FOR_THE_HOST = {"write_cache", "attention", "low_rank"}  # as references, so that no graph can hold them
 
 
+def find_fault(kernel: str, device: torch.device, compare: Callable[[], None]) -> str | None:
+    """What went wrong in a kernel's check, if anything. A fault that nothing can run after stops the start."""
+    try:
+        compare()
+        return None
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # the compiler, the launcher and the comparison each have their own kinds
+        fault = " ".join(f"{type(error).__name__}: {error}".split())[:400]
+    if device.type == "cuda":
+        try:
+            torch.cuda.synchronize(device)
+        except RuntimeError:
+            message = f"The Triton kernel {kernel} left the GPU unusable; pass --kernels reference ({fault})"
+            raise StartupError(message) from None
+    return fault
+
+
 class TritonKernels(Kernels):
     """The Triton kernels and CUDA graphs. An operation that fails its check gives way to its reference."""
 
@@ -40,13 +58,14 @@ class TritonKernels(Kernels):
         self.batch_invariant = batch_invariant
         self.replaced: list[str] = []  # the operations that failed, and now are their references
         self._attention_shapes: set[tuple[object, ...]] | None = None
-        self._first_graph: torch.cuda.CUDAGraph | None = None  # a pool cannot be used again once it has no graph
+        # None is freed before the others, even if it is not used: torch would free cuBLAS's workspace, which all share.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
         self.fast_paths.add(_SPLIT_KEYS)
         if device.type == "cuda":
             self.fast_paths.add(CUBLAS_LOGITS)
             if device.index is not None:
                 torch.cuda.set_device(device)  # Triton launches on the current device, whatever its tensors say
-            self._stream = torch.cuda.Stream(device)
+            self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
             gc.collect()  # to free an earlier model's graphs in the middle of a capture would spoil it
 
     def check_all(self) -> bool:
@@ -75,21 +94,7 @@ class TritonKernels(Kernels):
             self._replace(operation, fault)
 
     def _try(self, operation: str, trial: check.Trial) -> str | None:
-        """Returns what went wrong, if anything."""
-        try:
-            check.compare(trial, self)
-            return None
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # the compiler, the launcher and the comparison each have their own kinds
-            fault = " ".join(f"{type(error).__name__}: {error}".split())[:400]
-        if self.device.type == "cuda":
-            try:
-                torch.cuda.synchronize(self.device)
-            except RuntimeError:
-                message = f"The Triton kernel {operation} left the GPU unusable; pass --kernels reference ({fault})"
-                raise StartupError(message) from None
-        return fault
+        return find_fault(operation, self.device, lambda: check.compare(trial, self))
 
     def _replace(self, operation: str, reason: str) -> None:
         setattr(self, operation, getattr(super(), operation))
@@ -111,12 +116,12 @@ class TritonKernels(Kernels):
         torch.cuda.current_stream().wait_stream(self._stream)
         if not self.captures:
             return run
-        graph, pool = torch.cuda.CUDAGraph(), self._first_graph.pool() if self._first_graph else None
+        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
         # Only this thread's calls count: another may be moving an adapter to the device.
-        recording = torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local")
+        recording = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
         with torch.cuda.stream(self._stream), recording:  # after a failed capture, torch would stay on its stream
             run()
-        self._first_graph = self._first_graph or graph
         return graph.replay
 
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:

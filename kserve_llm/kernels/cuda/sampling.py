@@ -7,6 +7,7 @@ only the candidates: the tokens above a cheap lower bound, which are few unless 
 """
 
 import logging
+from functools import partial
 
 import torch
 import triton
@@ -14,9 +15,9 @@ import triton.language as tl
 from torch import Tensor
 
 from kserve_llm.kernels import sampling
+from kserve_llm.kernels.cuda.backend import find_fault
 from kserve_llm.kernels.cuda.tiles import cdiv, padded
 from kserve_llm.kernels.sampling import MAX_DRAFT, SamplingKernels
-from kserve_llm.storage.model import one_line
 
 logger = logging.getLogger(__name__)
 
@@ -220,12 +221,13 @@ def load_sampling_kernels(device: torch.device, vocabulary: int) -> SamplingKern
     """Each kernel that matches its twin on this device, at this vocabulary's size, and the twin of any other."""
     twins, passed = SamplingKernels(), {}
     wanted = trial(twins, device, vocabulary)
+
+    def compare(kernels: SamplingKernels) -> None:
+        torch.testing.assert_close(trial(kernels, device, vocabulary), wanted)
+
     for name, kernel in SamplingKernels(penalize, mask, draw)._asdict().items():
-        try:
-            torch.testing.assert_close(trial(twins._replace(**{name: kernel}), device, vocabulary), wanted)
+        if fault := find_fault(name, device, partial(compare, twins._replace(**{name: kernel}))):
+            logger.warning("KERNEL CHECK FAILED: the slow reference replaces %s in sampling. %s", name, fault)
+        else:
             passed[name] = kernel
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # the compiler, the launcher and the comparison each have their own kinds
-            logger.warning("KERNEL CHECK FAILED: the slow reference replaces %s in sampling. %s", name, one_line(error))
     return twins._replace(**passed)

@@ -100,7 +100,7 @@ def patch_torch_cuda(gpu):
         "stream": lambda stream: contextlib.nullcontext(),
         "CUDAGraph": lambda: Graph(gpu, graphs),
         "graph": graph,
-        "graph_pool_handle": lambda: (1, id(object())),
+        "graph_pool_handle": object,
         "is_current_stream_capturing": lambda: gpu.thread.graph is not None,
     }
     with mock.patch.multiple(torch.cuda, **stubs), mock.patch.object(torch, "Generator", Generator):

@@ -39,7 +39,7 @@ class Graph:
     def __init__(self, device, graphs):
         self._device, self._graphs = device, graphs
         self._launches, self._to_restore, self._storages = [], [], []
-        self._pool = None
+        self._pool, self._has_workspace = None, True
 
     def pool(self):
         return self._pool
@@ -47,8 +47,16 @@ class Graph:
     def capture_begin(self, pool=None, capture_error_mode="global"):
         self._pool = pool or (0, next(_pools))
         self._graphs.append(weakref.ref(self))
+        weakref.finalize(self, self._free_workspace, self._graphs, self._pool).atexit = False
         self._highest = self._device.allocated
         self._device.thread.graph = self
+
+    @staticmethod
+    def _free_workspace(graphs, pool):
+        """With any graph, torch frees the cuBLAS workspace of its stream. Here the pool stands for the stream."""
+        for alive in graphs:
+            if (graph := alive()) and graph._pool == pool:
+                graph._has_workspace = False
 
     def capture_end(self):
         """A capture runs nothing, so what torch's operations wrote is undone."""
@@ -84,6 +92,8 @@ class Graph:
         device, temporaries = self._device, {}
         if device.thread.graph is not None:
             device.breach("a graph is replayed during a capture")
+        if not self._has_workspace:
+            device.breach("a replay uses cuBLAS's workspace, which was freed with another graph")
         device.queue("graph", f"{len(self._launches)} launches")
         with unseen():
             # A graph's temporaries may be where a later graph of its pool keeps its results.
