@@ -155,9 +155,12 @@ class Stepper:
 
     def _replays_faithfully(self, graphs: dict[Shape, Run]) -> bool:
         """On other inputs than the capture saw, so that a graph which froze one of them is caught."""
-        most, same = min(3, self._max_tokens), []
-        for lengths in ([1] * min(most, self._max_sequences, self._blocks), [most]):  # every rank must run both
-            batch = probe_batch(lengths, self._blocks, first_token=self._network.vocab_size // 2)
+        most, token, same = min(3, self._max_tokens), self._network.vocab_size // 2, []
+        prompt = probe_batch([most], self._blocks, token)
+        streams = probe_batch([1] * min(most, self._max_sequences, self._blocks), self._blocks, token)
+        streams.tokens[0] = -1  # it runs ahead, behind a draft that reaches the prompt's last position
+        self.sampled[0].copy_(torch.tensor([token, most - 1]))
+        for batch in (prompt, streams):  # every rank must run both
             shape = self._choose_shape(batch, padded=True)
             replayed, plain = (self._forward(batch, shape, way).float().clone() for way in (graphs, {}))
             same.append(bool((replayed - plain).norm() <= 0.01 * plain.norm()))

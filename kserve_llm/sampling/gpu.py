@@ -148,12 +148,18 @@ class GpuSampler:
         states, results = self._runner.graph_states, []
         assert states is not None
         states.copy_(torch.randn(states.shape, generator=torch.Generator().manual_seed(0)))
-        sampling = Sampling(temperature=2.0, top_p=0.9)
-        self._fill([Row(sampling, choice, 0, frozenset(), state=len(states) - 1) for choice in range(4)], 4)
+        sampling, history = Sampling(temperature=2.0, top_p=0.9, presence_penalty=2.0), History([])
+        rows = [Row(sampling, choice, 0, frozenset(), history, state=len(states) - 1) for choice in range(4)]
+        # A mask leaves the first row only token 0, which the second has for its draft.
+        rows[0].mask, rows[1].draft = np.eye(1, self._upload.tensors["masks"].shape[1], dtype=np.int32)[0], [0]
+        self._fill(rows, 4)
+        written = self._chosen, self._runner.sampled, self._counts[0]
         for run in (graphs[4], lambda: self._run(states, 4)):
-            self._chosen.zero_()
+            for tensor in written:
+                tensor.zero_()
+            self._counts[0, ::2].fill_(2)
             run()
-            results.append(self._chosen[:4].clone())
+            results.append(torch.cat([tensor.flatten().double() for tensor in written]))
         return torch.allclose(results[0], results[1], atol=1e-3, rtol=0)
 
 

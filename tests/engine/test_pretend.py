@@ -136,10 +136,14 @@ class TestFusedPath:
         assert_as_on_the_cpu(outputs, cpu, jobs)
 
     def test_a_sampling_graph_that_fails_its_check_is_not_used(self, loaded, cpu, monkeypatch, caplog):
+        """The model's graphs go on, so the sampler's must not be freed."""
         gpu, engine = loaded
-        monkeypatch.setattr(engine.runner.kernels, "capture", lambda run: lambda: None)
+        capture, sampled = engine.runner.kernels.capture, engine.runner.sampled
+        # The right tokens, but the next step would start from others.
+        monkeypatch.setattr(engine.runner.kernels, "capture", lambda run: capture(lambda: (run(), sampled.zero_())))
+        other = Engine(engine.runner, engine.config)
         jobs = [job(0, prompt(3), 3, temperature=1.0, cache_salt="another engine")]
-        outputs, steps = run_watched(gpu, Engine(engine.runner, engine.config), jobs)
+        outputs, steps = run_watched(gpu, other, jobs)
         assert "CUDA GRAPHS ARE OFF for sampling" in caplog.text
         assert steps[1].count("graph") == 1
         assert_as_on_the_cpu(outputs, cpu, jobs)
