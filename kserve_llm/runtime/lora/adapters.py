@@ -58,6 +58,18 @@ class Adapters:
         self._resident: dict[str | None, _Prepared] = {None: _Prepared()}
         self._embedders: set[str | None] = set()  # the adapters that change the embedding, and the head
         self._scorers: set[str | None] = set()
+        if kernels.name == "triton":
+            self._warm_up()
+
+    def _warm_up(self) -> None:
+        """No step at the start reaches these two layers, and to compile them later would stall every stream."""
+        network, segments = self._network, self._segments([None], [0, 1])
+
+        def row(width: int, dtype: torch.dtype = self._kernels.activation_dtype) -> Tensor:
+            return torch.zeros(1, width, dtype=dtype, device=self._kernels.device)
+
+        self._embedding(row(self._max_rank), row(network.hidden_size), segments)
+        self._head(row(network.head.in_features), row(network.vocab_size, torch.float32), segments)
 
     @torch.no_grad()
     def prepare(self, spec: AdapterSpec) -> tuple[Any, int]:
