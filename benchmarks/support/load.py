@@ -68,8 +68,9 @@ async def drive(url: str, clients: int, bodies: list[dict], intruder: dict | Non
     }
 
 
-def run(url: str, model: str, workload: str, rng: random.Random) -> dict:
+def run(url: str, model: str, workload: str, rng: random.Random, wave: bool = False) -> dict:
     clients, bodies = requests(workload, rng)
+    bodies = bodies[:clients] if wave else bodies
     intruder = requests("long", rng)[1][0] | {"model": model} if workload == "mixed" else None
     return asyncio.run(drive(url, clients, [body | {"model": model} for body in bodies], intruder))
 
@@ -80,10 +81,12 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--seed", type=int)
+    parser.add_argument("--wave", action="store_true", help="one request a client, for larger models")
     args = parser.parse_args()
     rng = random.Random(args.seed)
     for workload in args.workloads:
-        print(json.dumps({"workload": workload, **run(args.url, args.model, workload, rng)}), flush=True)
+        figures = run(args.url, args.model, workload, rng, args.wave)
+        print(json.dumps({"workload": workload, **figures}), flush=True)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def run(pipeline: genai.ContinuousBatchingPipeline, workload: Workload, rng: ran
     return {"tokens": tokens, "tokens_per_s": round(tokens / (time.perf_counter() - start), 2)}
 
 
-def main(folder: str, workload: str) -> None:
+def main(folder: str, name: str, *flags: str) -> None:
     scheduler = genai.SchedulerConfig()
     scheduler.cache_size, scheduler.enable_prefix_caching, scheduler.max_num_batched_tokens = 2, True, 512
     with open("/proc/cpuinfo") as cpu:
@@ -35,7 +35,10 @@ def main(folder: str, workload: str) -> None:
     pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", {"KV_CACHE_PRECISION": precision})
     rng = random.Random()
     run(pipeline, Workload(clients=1, requests=1, shared_tokens=0, own_tokens=8, new_tokens=4), rng)
-    print(json.dumps(run(pipeline, WORKLOADS[workload], rng)))
+    workload = WORKLOADS[name]
+    if "--wave" in flags:
+        workload = workload._replace(requests=workload.clients)
+    print(json.dumps(run(pipeline, workload, rng)))
 
 
 if __name__ == "__main__":

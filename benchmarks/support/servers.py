@@ -23,7 +23,7 @@ def ours(*flags: object, model: str = MODEL, **options: object) -> contextlib.Ab
 @contextlib.contextmanager
 def llama_cpp(program: str, gguf: str, flags: list[str]) -> Iterator[Server]:
     port, threads = free_port(), len(os.sched_getaffinity(0))
-    command = [program, "-m", gguf, "--host", "127.0.0.1", "--port", port, "-t", threads, "-np", 16, "-c", 49152]
+    command = [program, "-m", gguf, "--host", "127.0.0.1", "--port", port, "-t", threads]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen([*map(str, command), *flags], stdout=log, stderr=log)
         server = Server(NAME, f"http://127.0.0.1:{port}", "", process, Path(log.name))
