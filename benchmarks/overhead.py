@@ -23,7 +23,7 @@ class FreeRunner:
     """A model that costs nothing."""
 
     def __init__(self, info):
-        self.info, self.local = info, self
+        self.info, self.local, self.draft = info, self, None
 
     def forward(self, batch):
         return torch.empty(len(batch.scored_rows), 0)

@@ -52,6 +52,9 @@ class EngineConfig:
     tensor_parallel_size: int = _limit(1, "Devices that the model is split over.")
     batch_invariant: bool = _setting(False, "On CUDA, give the same bits under any load, at some cost in speed.")
     speculation: bool = _setting(True, "Do not draft tokens from the prompt, the reply and the grammar.")
+    draft_model: str | None = _setting(None, "Small model of the same vocabulary that drafts too, as --model_id.")
+    draft_revision: str | None = _setting(None, "The draft model's --model_revision.")
+    draft_gguf_file: str | None = _setting(None, "The draft model's --gguf_file.")
     max_model_len: int | None = _setting(None, "Most tokens in a prompt plus its reply.", minimum=2)
     max_num_seqs: int | None = _setting(None, "Most sequences that run at once.", minimum=1)
     max_num_batched_tokens: int | None = _setting(None, "Most tokens in one step.", minimum=1)
@@ -84,6 +87,11 @@ class EngineConfig:
                 object.__setattr__(self, setting.name, _checked(getattr(self, setting.name), setting.metadata))
             except ValueError as error:
                 raise StartupError(f"--{setting.name} {error}") from None
+        if self.draft_model and not self.speculation:
+            raise StartupError("--draft_model is for speculation, so it cannot go with --no_speculation")
+        for name in ("draft_revision", "draft_gguf_file"):
+            if getattr(self, name) and not self.draft_model:
+                raise StartupError(f"--{name} needs --draft_model")
 
 
 @dataclass(frozen=True, kw_only=True)

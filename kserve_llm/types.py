@@ -139,6 +139,7 @@ class ModelInfo:
     adapter_memory: int = 0
     # LongRoPE: a sequence longer than this is computed again from its start, with the long factors.
     rope_switch: int | None = None
+    draft: "ModelInfo | None" = None  # of --draft_model, whose bytes are not among the above
 
 
 @dataclass(frozen=True, slots=True)

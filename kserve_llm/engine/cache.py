@@ -17,6 +17,7 @@ class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = size
         self.tables: dict[Sequence, array[int]] = {}
+        self.drafted: set[int] = set()  # blocks whose tokens are all in the draft model's cache too
         self._untouched = 0  # blocks from here on were never used, and cost no memory on a CPU
         self._blank: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # free but still findable, oldest first
@@ -53,6 +54,7 @@ class BlockPool:
             block, _ = self._idle.popitem(last=False)
             del self._block_of[self._hash_of.pop(block)]
         self._holders[block] = 1
+        self.drafted.discard(block)
         self.tables[sequence].append(block)
 
     def register(self, block: int, digest: bytes) -> None:
@@ -101,6 +103,17 @@ class CacheManager:
         progress, table = self._progress[sequence], self._tables[sequence]
         old, progress.reported = progress.reported, len(table)
         return old, table[old:]
+
+    def table(self, sequence: Sequence) -> "array[int]":
+        return self._tables[sequence]
+
+    def drafted_blocks(self, sequence: Sequence, known: int) -> int:
+        """How many leading blocks the draft model has read, at least `known`. Never that of the last token."""
+        blocks = self._tables[sequence][known : (len(sequence.tokens) - 1) // BLOCK_SIZE]
+        return known + sum(1 for _ in takewhile(self._pools[0].drafted.__contains__, blocks))
+
+    def mark_drafted(self, sequence: Sequence, first: int, stop: int) -> None:
+        self._pools[0].drafted.update(self._tables[sequence][first:stop])
 
     def next_block(self, sequence: Sequence) -> bytes | None:
         """What a running sequence will add to the cache next, as a name that `waits_for` knows."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kserve_llm.config import EngineConfig
 from kserve_llm.engine.cache import CacheManager
+from kserve_llm.engine.draft_model import DraftModel
 from kserve_llm.engine.scheduler import ScheduledChunk, Scheduler
 from kserve_llm.engine.sequence import Sequence
 from kserve_llm.engine.speculate import Drafter
@@ -47,8 +48,9 @@ class Engine:
         self.runner = runner
         self.info = info = runner.info
         self._stats = Stats()
-        self._cache = CacheManager(info, runner.release)
-        self.scheduler = Scheduler(info, self._stats, self._cache)
+        self._cache = CacheManager(info, self._release)
+        self._draft_model = runner.local.draft and DraftModel(runner.local.draft, info, self._cache)
+        self.scheduler = Scheduler(info, self._stats, self._cache, self._draft_model)
         self.config = config
         self._run_ahead = self._cache.paged and (info.device != "cpu" if run_ahead is None else run_ahead)
         self._sampler = Sampler(runner.local, self._run_ahead) if info.device == "cpu" else GpuSampler(runner.local)
@@ -114,10 +116,12 @@ class Engine:
         try:
             if chunks:
                 self._run(chunks)
-            if not (chunks and self._run_ahead):
+            if not (chunks and self._run_ahead) or (self._draft_model and self._draft_model.wants_tokens):
                 self._collect()
         except Exception as error:
             self._abandon(chunks, error)
+        if self._draft_model is not None:
+            self._draft_model.end_step()
         outputs, self._outputs = self._outputs, []
         return outputs
 
@@ -239,6 +243,11 @@ class Engine:
             most = self.scheduler.longest_draft(len(self.scheduler.running))
             forced = sequence.matcher.result().forced() if most > 0 and sequence.matcher is not None else []
             sequence.drafter.look_ahead(sequence.tokens, forced, most)
+
+    def _release(self, sequence_id: int) -> None:
+        self.runner.release(sequence_id)
+        if self._draft_model is not None:
+            self._draft_model.release(sequence_id)
 
     def _end(self, sequence: Sequence, output: Output) -> None:
         if not sequence.done:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from kserve_llm.engine.cache import CacheManager
+from kserve_llm.engine.draft_model import DraftModel
 from kserve_llm.engine.sequence import Sequence
 from kserve_llm.kernels.sampling import MAX_DRAFT, MAX_DRAFT_ROWS
 from kserve_llm.types import ModelInfo, Start, Stats
@@ -35,10 +36,12 @@ class ScheduledChunk:
 class Scheduler:
     """Plans steps. It never needs the value of a sequence's last token, so it can plan while the step before runs."""
 
-    def __init__(self, info: ModelInfo, stats: Stats, cache: CacheManager) -> None:
+    def __init__(
+        self, info: ModelInfo, stats: Stats, cache: CacheManager, draft_model: DraftModel | None = None
+    ) -> None:
         self.running: list[Sequence] = []  # oldest first
         self.waiting: list[Sequence] = []  # by priority
-        self._info, self._stats, self._cache = info, stats, cache
+        self._info, self._stats, self._cache, self._draft_model = info, stats, cache, draft_model
         self._priority = 0  # the highest value that was admitted
         self._free_slots = list(reversed(range(info.max_num_seqs)))
         on_cpu = info.device == "cpu"
@@ -139,14 +142,21 @@ class Scheduler:
         ]
 
     def _draft(self, chunks: list[ScheduledChunk]) -> None:
-        most = self.longest_draft(len(chunks))
+        most, rooms = self.longest_draft(len(chunks)), {}
         for chunk in chunks if most > 0 else ():
             sequence = chunk.sequence
             if sequence.drafter is not None:
                 in_flight = None if sequence.pending_row is None else sequence.pending_draft
-                draft = sequence.drafter.draft(min(most, sequence.room_for_drafts), in_flight)
+                room = min(most, sequence.room_for_drafts)
+                draft = sequence.drafter.draft(room, in_flight)
                 if draft and self._cache.grow(sequence, chunk.end + len(sequence.pending_draft) + len(draft)):
                     chunk.draft = draft
+                if not sequence.drafter.is_sure:
+                    rooms[sequence] = room
+        if self._draft_model is not None and rooms:
+            drafts = self._draft_model.drafts(rooms, len(chunks), self._cheap_rows)
+            for chunk in chunks:
+                chunk.draft = drafts.get(chunk.sequence, chunk.draft)
 
     def _preempt(self, sequence: Sequence) -> None:
         self._stats.preemptions += 1

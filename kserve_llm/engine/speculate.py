@@ -12,6 +12,7 @@ _MATCH_LENGTHS = (8, 3, 2)
 _SEARCH_WINDOW = 16384  # tokens; the index starts again when it holds twice as many
 _INDEXED_A_ROW = 128  # tokens that a step may index for each row it has, so that a long prompt stalls no one
 _WORTH_A_ROW = 0.25  # the least chance of being accepted that pays for one more row
+_SURE = 0.8  # the hit rate from which a draft model would do no better
 
 
 class Drafter:
@@ -23,6 +24,10 @@ class Drafter:
         self._forced: list[int] = []
         self._after: dict[int, int] = {}  # for the hash of a few tokens, the position after their latest occurrence
         self._indexed = 0  # the last position that is among its values
+
+    @property
+    def is_sure(self) -> bool:
+        return bool(self._forced or (self._guess and self._hit_rate >= _SURE))
 
     def observe(self, token: int) -> None:
         if self._forced:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 
@@ -21,7 +22,7 @@ from kserve_llm.models.network import Network
 from kserve_llm.models.ranks import Rank
 from kserve_llm.models.weights.checkpoint import RandomWeights
 from kserve_llm.models.weights.select import open_checkpoint
-from kserve_llm.runtime import sizing
+from kserve_llm.runtime import draft, sizing
 from kserve_llm.runtime.device import check_fp8_cache, choose_device, choose_dtype
 from kserve_llm.runtime.lora.adapters import Adapters
 from kserve_llm.runtime.runner import LocalRunner
@@ -30,7 +31,7 @@ from kserve_llm.storage.gguf import is_gguf
 from kserve_llm.storage.model import fetch_model, one_line
 from kserve_llm.storage.tokenizer import tokenizer_eos_ids
 from kserve_llm.system.hardware import cpu_count, format_size
-from kserve_llm.types import ModelInfo
+from kserve_llm.types import BLOCK_SIZE, ModelInfo
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,9 @@ logger = logging.getLogger(__name__)
 class Loader:
     """One rank's start. Making it checks the settings; only `make_runner` needs the other ranks."""
 
-    def __init__(self, config: EngineConfig, rank: Rank, progress: Callable[[str], None]) -> None:
+    def __init__(
+        self, config: EngineConfig, rank: Rank, progress: Callable[[str], None], is_draft: bool = False
+    ) -> None:
         self.config, self.rank, self._progress = config, rank, progress
         self.device = choose_device(config, rank)
         if config.kv_cache_dtype == "fp8":
@@ -52,18 +55,34 @@ class Loader:
         self._eos_token_ids |= tokenizer_eos_ids(self.folder, config.trust_remote_code)
         self._architecture = self._choose_path()
         self._limits = sizing.choose_limits(config, self._hf_config, self.device)
+        if is_draft and self._architecture and not open_checkpoint(self.folder, self._hf_config, config).quantization:
+            self.config = config = draft.made_cheaper(config)
         self._format = FORMATS[config.quantize]
         self._open_checkpoint = functools.partial(open_checkpoint, self.folder, self._hf_config, config)
         self._checkpoint = self._open_checkpoint()
         stored = None if model_config.quantization(self._hf_config) else self._checkpoint.dtype
         self._dtype = choose_dtype(config, self._hf_config, stored, self.device, self._architecture is not None)
         self._weight_bytes = functools.cache(self._estimate)
+        self._draft = self._draft_loader() if config.draft_model and rank.index == 0 else None
+        self._draft_network: Network | None = None
         if rank.index == 0:  # before any rank has taken its share
             spare = sizing.spare_memory(config, self.device, rank)
+            spare -= self._draft._weight_bytes(self._draft._format) if self._draft else 0
             sizing.check_weights_fit(self._weight_bytes, self._format, spare, self.device)
         self._kernels = select_kernels(config.kernels, self.device, self._dtype, config.batch_invariant)
 
     def read_network(self) -> Network:
+        if self._draft is not None:
+            with draft.draft_errors():
+                self._draft_network = self._draft.read_network()
+                draft.check_paged(self._draft_network, "it")
+        network = self._read_network()
+        if self._draft is not None:
+            with draft.draft_errors():
+                draft.check_paged(network, "the model")
+        return network
+
+    def _read_network(self) -> Network:
         name = model_config.architecture_name(self._hf_config)
         self._progress(f"Loading {name}, about {format_size(self._weight_bytes(self._format))}, on {self.device}")
         checkpoint = self._checkpoint
@@ -80,12 +99,22 @@ class Loader:
 
     @torch.no_grad()
     def make_runner(self, network: Network) -> LocalRunner:
-        config, kernels, limits, rank = self.config, self._kernels, self._limits, self.rank
+        config, kernels = self.config, self._kernels
         with _memory_errors(self.device):
             adapters = Adapters(network, kernels, config, self._open_checkpoint) if config.serves_adapters else None
             memory = self.divide_memory(network, adapters)
-            stepper = self._stepper(network, adapters, memory.blocks, memory.max_model_len)
-            stepper.start_capturing(rank)
+            runner = self._runner(network, adapters, memory)
+            if self._draft is not None and (small := self._draft_network) is not None:
+                length = min(memory.max_model_len, self._draft._limits.max_model_len)
+                length = min(length, small.rope_switch or length)
+                runner.draft = self._draft._runner(small, None, memory._replace(max_model_len=length, adapter_memory=0))
+                runner.info = replace(runner.info, draft=runner.draft.info)
+        return runner
+
+    def _runner(self, network: Network, adapters: Adapters | None, memory: sizing.Memory) -> LocalRunner:
+        kernels, limits, rank = self._kernels, self._limits, self.rank
+        stepper = self._stepper(network, adapters, memory.blocks, memory.max_model_len)
+        stepper.start_capturing(rank)
         switch = network.rope_switch
         info = ModelInfo(
             folder=str(self.folder),
@@ -100,7 +129,7 @@ class Loader:
             eos_token_ids=frozenset(token for token in self._eos_token_ids if 0 <= token < network.vocab_size),
             generation_config=self._generation_config,
             weight_bytes=network.weight_bytes * rank.count,
-            cache_bytes=memory.cache_bytes * rank.count,
+            cache_bytes=memory.blocks * BLOCK_SIZE * _token_bytes(network) * rank.count,
             cache_groups=network.cache_groups(),
             num_blocks=memory.blocks,
             max_model_len=memory.max_model_len,
@@ -120,9 +149,25 @@ class Loader:
             self._kernels.use_fp8_cache()
             if not self.rank.all_reduce_min(self._kernels.cache_dtype != self._dtype, self.device):
                 self._kernels.cache_dtype = self._dtype
+        token_bytes = _token_bytes(network)
+        if self._draft is not None and self._draft_network is not None:
+            token_bytes += _token_bytes(self._draft_network)
+            if self.device.type == "cuda":  # the network keeps these buffers, so that they are measured too
+                self._draft._stepper(self._draft_network, None, 1, self._draft._limits.max_model_len)
+        if self.config.draft_model:  # only rank 0 knows its share
+            token_bytes = -self.rank.all_reduce_min(-token_bytes, self.device)
         spare = self.rank.all_reduce_min(self._spare_after_a_step(network, adapters), self.device)
-        token_bytes = sum(group.token_bytes for group in network.cache_groups())
         return sizing.divide_memory(self.config, self._limits, spare, token_bytes, self.device)
+
+    def _draft_loader(self) -> "Loader":
+        with draft.draft_errors():
+            config = draft.draft_config(self.config, self.device, self._threads)
+            loader = Loader(config, Rank(), self._progress, is_draft=True)
+            draft.check_vocabulary(self.folder, loader.folder, self.config.trust_remote_code)
+        length, sequences, tokens = self._limits
+        length = min(length, loader._limits.max_model_len)
+        loader._limits = sizing.Limits(length, sequences, min(tokens, draft.STEP_TOKENS))
+        return loader
 
     def _choose_path(self) -> Architecture | None:
         """None stands for the general path."""
@@ -198,6 +243,10 @@ class Loader:
         peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
         sampler = sampler_bytes(limits.max_num_seqs, network.vocab_size)
         return sizing.spare_memory(self.config, device, self.rank) - peak - sampler
+
+
+def _token_bytes(network: Network) -> int:
+    return sum(group.token_bytes for group in network.cache_groups())
 
 
 @contextlib.contextmanager

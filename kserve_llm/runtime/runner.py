@@ -23,6 +23,7 @@ class LocalRunner:
 
     def __init__(self, info: ModelInfo, network: Network, stepper: Stepper, adapters: "Adapters | None") -> None:
         self.info, self.local = info, self
+        self.draft: LocalRunner | None = None  # of --draft_model, on rank 0; it has a page for each of this one's
         self._network, self._stepper, self._adapters = network, stepper, adapters
         if info.kernels == "triton":
             # Some steps run the head outside a graph, and to compile it then would stall every stream.

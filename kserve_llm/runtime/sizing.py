@@ -34,7 +34,6 @@ class Memory(NamedTuple):
     """How the memory beside the weights is divided, and the context that fits in it."""
 
     blocks: int
-    cache_bytes: int
     max_model_len: int
     adapter_memory: int
 
@@ -101,7 +100,7 @@ def divide_memory(config: EngineConfig, limits: Limits, spare: int, token_bytes:
     elif capacity < length:
         logger.warning("The context is %d tokens, not the model's %d: the KV cache holds no more", capacity, length)
         length = capacity
-    return Memory(blocks, blocks * block_bytes, length, adapter_memory)
+    return Memory(blocks, length, adapter_memory)
 
 
 def _context_length(config: Any) -> int | None:
