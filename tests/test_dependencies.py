@@ -14,7 +14,7 @@ EXTRAS = [line for name in ("storage", "tracing") for line in PROJECT["optional-
 DISTRIBUTIONS = {"google": "protobuf", "grpc": "grpcio", "opentelemetry": "opentelemetry-sdk"}
 DISTRIBUTIONS["pydantic_core"] = "pydantic"  # which names its exact version
 FROM_TORCH = {"triton"}  # each CUDA build of torch names its own
-REACHED_THROUGH_TRANSFORMERS = {"tokenizers"}
+REACHED_THROUGH_TRANSFORMERS = {"tiktoken"}  # by the tokenizers that come as a checkpoint's own code
 
 
 def names(requirements):

@@ -6,6 +6,7 @@ from typing import Any
 from kserve_llm.errors import StartupError
 from kserve_llm.storage.gguf import is_gguf
 from kserve_llm.storage.model import one_line, read_json
+from kserve_llm.storage.vocabulary.files import convert, vocabulary_file
 from kserve_llm.storage.vocabulary.gguf import GgufVocabulary
 
 
@@ -49,8 +50,11 @@ def _read(folder: Path, trust_remote_code: bool) -> Any:
         return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **settings)
     settings_file = folder / "tokenizer_config.json"
     settings = read_json(settings_file) if settings_file.is_file() else {}
-    if not (folder / "tokenizer.json").is_file() or (trust_remote_code and "auto_map" in settings):
+    if trust_remote_code and "auto_map" in settings:
         return automatic()
+    if not (folder / "tokenizer.json").is_file():
+        file = None if "auto_map" in settings or (folder / "vocab.json").is_file() else vocabulary_file(folder)
+        return _converted(file) if file else automatic()
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     if tokenizer.eos_token is None and (folder / "config.json").is_file():
         # Old checkpoints, such as GPT-2, leave it to the class to name their special tokens.
@@ -58,3 +62,15 @@ def _read(folder: Path, trust_remote_code: bool) -> Any:
         named = {role: token for role, token in automatic().special_tokens_map.items() if str(token) in known}
         tokenizer.add_special_tokens(named)
     return tokenizer
+
+
+def _converted(file: Path) -> Any:
+    from transformers import TokenizersBackend
+
+    class Converted(TokenizersBackend):
+        @classmethod
+        def convert_to_native_format(cls, trust_remote_code: bool = False, **settings: Any) -> dict[str, Any]:
+            """transformers calls this once it has read the folder's special tokens and templates."""
+            return convert(file, settings)
+
+    return Converted.from_pretrained(file.parent)

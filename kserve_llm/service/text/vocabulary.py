@@ -4,12 +4,9 @@ import re
 from typing import Any
 
 from kserve_llm.service.request import Token
+from kserve_llm.storage.vocabulary.byte_level import SPELLING
 
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-# Byte-level BPE spells a printable byte as itself, and the others as U+0100 onwards.
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
+_BYTE_OF = {character: byte for byte, character in SPELLING.items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 

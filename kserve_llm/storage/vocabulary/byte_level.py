@@ -45,6 +45,16 @@ _RULES = {
 }
 RULES = {name: rule for names, rule in _RULES.items() for name in names}  # by GGUF's tokenizer.ggml.pre
 
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+# A token spells a printable byte as itself, and the others as U+0100 onwards.
+SPELLING = {byte: chr(byte) for byte in _PRINTABLE} | {
+    byte: chr(0x100 + rank) for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+def spelled(raw: bytes) -> str:
+    return raw.decode("latin-1").translate(SPELLING)
+
 
 def byte_level(tokens: Sequence[str], merges: Sequence[tuple[str, str]], rule: Rule) -> Tokenizer:
     vocabulary = {token: index for index, token in enumerate(tokens)}

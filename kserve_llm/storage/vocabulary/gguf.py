@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from kserve_llm.errors import excerpt
 from kserve_llm.storage.gguf import read_header
 from kserve_llm.storage.vocabulary.byte_level import RULES, byte_level
-from kserve_llm.storage.vocabulary.pieces import SPACE, Kind, Prefix, added_token, from_pieces
+from kserve_llm.storage.vocabulary.pieces import SPACE, Kind, Prefix, added_token, distinct, from_pieces
 
 _GGML, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
@@ -59,7 +59,7 @@ class GgufVocabulary:
             )
         if name not in RULES:
             raise ValueError(f"its splitting rule ({_GGML}pre) is {excerpt(name)}, not one of {', '.join(RULES)}")
-        tokens, merges = _distinct(self._tokens), [merge.partition(" ")[::2] for merge in self._list("merges", str)]
+        tokens, merges = distinct(self._tokens), [merge.partition(" ")[::2] for merge in self._list("merges", str)]
         known = set(tokens)
         for left, right in merges:  # tokenizers panics at some of these
             if not (left in known and right in known and left + right in known):
@@ -72,7 +72,7 @@ class GgufVocabulary:
         prefix, kinds = self._prefix(), self._kinds
         # Gemma's runs of spaces are user-defined, and converters write those with plain spaces.
         spaced = {index for index in self._added() if not self._tokens[index].strip(SPACE + " ") and prefix == "never"}
-        tokens = _distinct([SPACE * len(text) if index in spaced else text for index, text in enumerate(self._tokens)])
+        tokens = distinct([SPACE * len(text) if index in spaced else text for index, text in enumerate(self._tokens)])
         core = from_pieces(tokens, self._for_each_token("scores", float, 0.0), kinds, prefix)
         # Phi-3's own tokens swallow the white space after them, which the file has no way to say.
         strips = self._metadata.get("general.architecture") == "phi3"
@@ -132,9 +132,3 @@ class GgufVocabulary:
         if len(values) < count:
             raise ValueError(f"its {_GGML}{key} has {len(values):,} entries for {count:,} tokens")
         return values[:count]
-
-
-def _distinct(tokens: list[str]) -> list[str]:
-    """tokenizers needs a text of its own for every id, so one that is empty or repeated gets a placeholder."""
-    first = {token: index for index, token in reversed(list(enumerate(tokens)))}
-    return [token if token and first[token] == index else f"[PAD{index}]" for index, token in enumerate(tokens)]

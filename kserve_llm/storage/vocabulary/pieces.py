@@ -1,6 +1,6 @@
-"""SentencePiece's BPE, which has no merges: it joins whichever neighbours make the piece with the best score."""
+"""SentencePiece's models, from their pieces and scores."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import Literal
 
@@ -22,17 +22,27 @@ class Kind(IntEnum):
     BYTE = 6
 
 
-def from_pieces(pieces: Sequence[str], scores: Sequence[float], kinds: Sequence[int], prefix: Prefix) -> Tokenizer:
+def from_pieces(
+    pieces: Sequence[str],
+    scores: Sequence[float],
+    kinds: Sequence[int],
+    prefix: Prefix,
+    cleaning: Sequence[normalizers.Normalizer] = (),
+    unigram: bool = False,
+) -> Tokenizer:
     """The control and user-defined tokens are for the caller to add."""
-    vocabulary = {piece: index for index, piece in enumerate(pieces)}
-    unknown = pieces[kinds.index(Kind.UNKNOWN)] if Kind.UNKNOWN in kinds else None
-    merges = _merges({piece: scores[index] for piece, index in vocabulary.items() if kinds[index] == Kind.NORMAL})
-    core = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=Kind.BYTE in kinds))
+    unknown, has_bytes = kinds.index(Kind.UNKNOWN) if Kind.UNKNOWN in kinds else None, Kind.BYTE in kinds
+    if unigram:
+        core = Tokenizer(models.Unigram(list(zip(pieces, scores, strict=True)), unknown, has_bytes))
+    else:
+        ids = {piece: index for index, piece in enumerate(pieces)}
+        merges = merges_by_score({piece: scores[index] for piece, index in ids.items() if kinds[index] == Kind.NORMAL})
+        name = None if unknown is None else pieces[unknown]
+        core = Tokenizer(models.BPE(ids, merges, unk_token=name, fuse_unk=True, byte_fallback=has_bytes))
+    before = [normalizers.Prepend(SPACE)] if prefix == "always" else []
+    core.normalizer = normalizers.Sequence([*cleaning, *before, normalizers.Replace(" ", SPACE)])
     if prefix == "first":
         core.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, "first", split=False)
-    else:
-        before = [normalizers.Prepend(SPACE)] if prefix == "always" else []
-        core.normalizer = normalizers.Sequence([*before, normalizers.Replace(" ", SPACE)])
     strip = [] if prefix == "never" else [decoders.Strip(" ", left=1)]
     core.decoder = decoders.Sequence([decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip])
     return core
@@ -42,7 +52,8 @@ def added_token(text: str, kind: int, normalized: bool = False, rstrip: bool = F
     return AddedToken(text, special=kind != Kind.USER_DEFINED, normalized=normalized, rstrip=rstrip)
 
 
-def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
+def merges_by_score(scores: Mapping[str, float]) -> list[tuple[str, str]]:
+    """SentencePiece and tiktoken have no merges: they join whichever neighbours make the best token."""
     if len(set(scores.values())) == 1:  # a converter had no scores, and the ids are in their order
         scores = {piece: -rank for rank, piece in enumerate(scores)}
     # Of equal scores SentencePiece takes the leftmost, so a run of spaces grows from its start.
@@ -53,3 +64,9 @@ def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
         if piece[:cut] in scores and piece[cut:] in scores
     )
     return [(piece[:-cut], piece[-cut:]) for _, cut, piece in ranked]
+
+
+def distinct(tokens: list[str]) -> list[str]:
+    """tokenizers needs a text of its own for every id, so one that is empty or repeated gets a placeholder."""
+    first = {token: index for index, token in reversed(list(enumerate(tokens)))}
+    return [token if token and first[token] == index else f"[PAD{index}]" for index, token in enumerate(tokens)]
