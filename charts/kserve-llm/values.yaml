@@ -15,6 +15,10 @@ model:
   uri: ""  # hf://org/name[:revision], pvc://claim[/folder], s3://bucket/folder or gs://bucket/folder
   aliases: []  # more names to answer to; "*" is any
 
+draftModel:  # a small model of the same vocabulary, which speeds up a server that has few streams
+  uri: ""  # hf://org/name[:revision] or pvc://claim[/folder]
+  ggufFile: ""
+
 hfToken:  # for gated and private models on the hub
   secret: ""
   key: HF_TOKEN

@@ -6,6 +6,7 @@ import random
 from dataclasses import replace
 from pathlib import Path
 
+import httpx
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -18,7 +19,9 @@ from tests.engine.test_isolation import exact_engine, random_job
 from tests.gpu.sampler_checks import assert_alike
 from tests.support.adapters import install, save_adapter
 from tests.support.engine import finish, job, load_engine, tokens_of
+from tests.support.gguf_files import Source
 from tests.support.pretend import pretend_gpu
+from tests.support.server import SMOL, serve
 from tests.support.tiny import save_tiny_model
 
 measured_cost = DraftModel.cost
@@ -194,6 +197,36 @@ def test_it_drafts_for_other_kinds_of_model(model, settings):
         assert replies[0] == replies[1]
     for ours, expected in zip(*replies, strict=True):
         assert_alike(ours, expected)
+
+
+def test_gguf_files_draft_and_are_drafted_for(tmp_path):
+    folder = save_sure_model(tmp_path / "source")
+    source = Source(folder)
+    large, _ = (source.write(tmp_path / f"model-{kind}.gguf", kind) for kind in ("Q8_0", "Q5_0"))
+    jobs, large = [job(0, prompt(9), 40)], str(large)
+    expected = exact_engine(large, speculation=False).generate(jobs)
+    for draft in ({"draft_model": folder}, {"draft_model": str(tmp_path), "draft_gguf_file": "Q5_0"}):
+        engine = exact_engine(large, **draft)
+        assert engine.generate(jobs) == expected
+        assert engine.stats().accepted_draft_tokens > 10
+    with pytest.raises(StartupError, match=r"^--draft_model: .*--draft_gguf_file"):
+        load_engine(large, draft_model=str(tmp_path))
+
+
+@pytest.mark.slow
+def test_a_server_with_a_draft_model_gives_the_same_reply_in_fewer_steps(smol_server):
+    def ask(server):
+        body = {"model": server.name, "prompt": "The capital of France is", "max_tokens": 16, "temperature": 0}
+        before = server.metric("kserve_llm_steps_total")
+        reply = httpx.post(f"{server.url}/v1/completions", json=body | {"logprobs": 1}, timeout=120)
+        return reply.json()["choices"], server.metric("kserve_llm_steps_total") - before
+
+    expected, plain_steps = ask(smol_server)
+    with serve(SMOL, "--draft_model", SMOL, "--kv_cache_size", "64Mi") as server:
+        choices, steps = ask(server)
+        assert "its draft model has" in server.log()
+    assert choices == expected
+    assert steps < plain_steps
 
 
 @pytest.mark.slow

@@ -26,6 +26,9 @@ MODES = ["kserve", "deployment"]
         ({"mode": "runtime", "replicas": 2}, "so replicas would do nothing"),
         (HUB | {"gpu": {"count": 1}, "tensorParallelSize": 2}, "at most gpu.count"),
         (HUB | {"gpu": {"kernelCache": "pvc://kernels"}}, "so it needs gpu.count"),
+        (HUB | {"draftModel": {"ggufFile": "Q8_0"}}, "needs draftModel.uri"),
+        (HUB | {"draftModel": {"uri": "s3://bucket/a"}}, "uri"),
+        ({"mode": "runtime", "draftModel": {"uri": "hf://org/small"}}, "so draftModel.uri would do nothing"),
         (HUB | {"logitsProcessors": {"names": ["a.py:B"]}}, "needs logitsProcessors.configMap"),
         (HUB | {"autoscaling": {"enabled": True}}, "autoscaling.prometheus is required"),
         (HUB | {"autoscaling": {"enabled": True}, "mode": "deployment"}, "needs mode=kserve"),
@@ -59,6 +62,19 @@ def test_model_sources(mode, uri, flags, storage):
     (container,) = pod_of(render("llm", {"mode": mode, "model": {"uri": uri}}))["containers"]
     assert [flag for flag in container["args"] if flag.startswith("--model_")] == ["--model_name=llm", *flags]
     assert container.get("storageUri") == storage
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_draft_model_comes_from_the_hub_or_a_volume(mode):
+    def container(**draft):
+        return pod_of(render("llm", HUB | {"mode": mode, "draftModel": draft}))["containers"][0]
+
+    flags = {"--draft_model=org/small", "--draft_revision=v2", "--draft_gguf_file=Q8_0"}
+    assert flags <= set(container(uri="hf://org/small:v2", ggufFile="Q8_0")["args"])
+    mounted = container(uri="pvc://claim/small")
+    (mount,) = [mount for mount in mounted["volumeMounts"] if mount["name"] == "draft"]
+    assert f"--draft_model={mount['mountPath']}" in mounted["args"]
+    assert (mount["subPath"], mount["readOnly"]) == ("small", True)
 
 
 @pytest.mark.parametrize("mode", MODES)

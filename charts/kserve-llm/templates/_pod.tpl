@@ -59,6 +59,9 @@ volumes:
 {{- if and $plain (hasPrefix "pvc://" $v.model.uri) }}
 {{- $_ := set $claims "models" (include "kserve-llm.claim" $v.model.uri | fromYaml) }}
 {{- end }}
+{{- if hasPrefix "pvc://" $v.draftModel.uri }}
+{{- $_ := set $claims "draft" (include "kserve-llm.claim" $v.draftModel.uri | fromYaml) }}
+{{- end }}
 {{- if $v.adapters.uri }}
 {{- $_ := set $claims "adapters" (include "kserve-llm.claim" $v.adapters.uri | fromYaml) }}
 {{- end }}
@@ -95,6 +98,18 @@ container:
     {{- end }}
     {{- range $v.model.aliases }}
     - {{ print "--model_alias=" . | quote }}
+    {{- end }}
+    {{- if $claims.draft }}
+    - --draft_model=/mnt/draft
+    {{- else if $v.draftModel.uri }}
+    {{- $hub := splitn ":" 2 (trimPrefix "hf://" $v.draftModel.uri) }}
+    - {{ print "--draft_model=" $hub._0 | quote }}
+    {{- with $hub._1 }}
+    - {{ print "--draft_revision=" . | quote }}
+    {{- end }}
+    {{- end }}
+    {{- with $v.draftModel.ggufFile }}
+    - {{ print "--draft_gguf_file=" . | quote }}
     {{- end }}
     {{- if $onGpu }}
     - --device=cuda

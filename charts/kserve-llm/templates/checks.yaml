@@ -8,7 +8,7 @@
 {{- end }}
 {{- if eq $v.mode "runtime" }}
 {{- $set := dict "replicas" (gt (int $v.replicas) 1) }}
-{{- range splitList " " "model.uri model.aliases hfToken.secret apiKeys.secret gpu.count gpu.kernelCache adapters.uri adapters.preload adapters.allowHub adapters.routes logitsProcessors.configMap monitoring.alerts monitoring.dashboard" }}
+{{- range splitList " " "model.uri model.aliases draftModel.uri hfToken.secret apiKeys.secret gpu.count gpu.kernelCache adapters.uri adapters.preload adapters.allowHub adapters.routes logitsProcessors.configMap monitoring.alerts monitoring.dashboard" }}
 {{- $path := splitList "." . }}
 {{- $_ := set $set . (index $v (first $path) (last $path)) }}
 {{- end }}
@@ -23,6 +23,9 @@
 {{- end }}
 {{- if and $v.gpu.count (gt (int $v.tensorParallelSize) (int $v.gpu.count)) }}
 {{- fail "tensorParallelSize must be at most gpu.count" }}
+{{- end }}
+{{- if and $v.draftModel.ggufFile (not $v.draftModel.uri) }}
+{{- fail "draftModel.ggufFile needs draftModel.uri" }}
 {{- end }}
 {{- if and $v.logitsProcessors.names (not $v.logitsProcessors.configMap) }}
 {{- fail "logitsProcessors.names needs logitsProcessors.configMap, which holds the files" }}
