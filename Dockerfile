@@ -1,6 +1,7 @@
 # docker build --target cpu  --build-arg TORCH_INDEX=URL -t kserve-llm:cpu .
 # docker build --target cuda -t kserve-llm:cuda .
 #
+# The cpu target builds for amd64 and arm64.
 # TORCH_INDEX is the index that PyTorch's install page gives for a build. Without it pip takes the default build,
 # which brings its own CUDA libraries: right for the cuda target, and several GB too many for the cpu one.
 # That build uses CUDA 13, so the node needs NVIDIA's driver 580 or later. For drivers from 525, take a CUDA 12 index.
@@ -18,10 +19,10 @@ RUN python -m venv "$VIRTUAL_ENV" \
 COPY . ./
 # A plain install goes on without the kernels if they fail to compile. An image must not.
 RUN pip install --no-cache-dir --constraint constraints.txt ".[$EXTRAS]" \
-    && if [ "$(uname -m)" = x86_64 ]; then \
-        ls "$VIRTUAL_ENV"/lib/*/site-packages/kserve_llm/kernels/cpu/_avx2.*so \
-           "$VIRTUAL_ENV"/lib/*/site-packages/kserve_llm/kernels/cpu/_avx512.*so; \
-    fi
+    && case "$(uname -m)" in x86_64) names="avx2 avx512";; aarch64) names="neon i8mm";; *) names="";; esac \
+    && for name in $names; do \
+        ls "$VIRTUAL_ENV"/lib/*/site-packages/kserve_llm/kernels/cpu/"_$name.abi3.so" || exit; \
+    done
 
 FROM python:${PYTHON}-slim-bookworm AS base
 # Debian keeps only a package's newest version, so a pinned one would stop building.

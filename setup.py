@@ -11,20 +11,25 @@ FLAGS = "-std=c++17 -O2 -g0 -fopenmp -ffp-contract=off -fno-math-errno -fno-stri
 INSTRUCTION_SETS = {
     "avx2": "-march=x86-64 -mavx2 -mfma -mf16c",
     "avx512": "-march=x86-64 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mavx512bf16",
+    # GCC's early scheduling, which is off on x86, spills a tile's sums.
+    "neon": "-march=armv8.2-a+dotprod -fno-schedule-insns",
+    "i8mm": "-march=armv8.2-a+dotprod+i8mm+bf16 -fno-schedule-insns",
 }
+MACHINES = {"x86_64": ["avx2", "avx512"], "aarch64": ["neon", "i8mm"]}
 
-libraries = [
-    Extension(
+
+def library(name):
+    return Extension(
         f"kserve_llm.kernels.cpu._{name}",
-        [f"{SOURCES}/{name}.cpp"],
+        glob(f"{SOURCES}/**/{name}.cpp", recursive=True),
         depends=sorted(glob(f"{SOURCES}/**/*.h", recursive=True)),
-        extra_compile_args=f"{FLAGS} {instructions}".split(),
+        extra_compile_args=f"{FLAGS} {INSTRUCTION_SETS[name]}".split(),
         extra_link_args=["-fopenmp"],
         py_limited_api=True,
         optional=True,
     )
-    for name, instructions in INSTRUCTION_SETS.items()
-]
+
 
 if __name__ == "__main__":
-    setup(ext_modules=libraries if (platform.system(), platform.machine()) == ("Linux", "x86_64") else [])
+    names = MACHINES.get(platform.machine(), []) if platform.system() == "Linux" else []
+    setup(ext_modules=[library(name) for name in names])

@@ -45,7 +45,7 @@ class EngineConfig:
     )
     quantize: str | None = _setting(None, "Quantize the weights while loading.", choices=("int8",))
     kernels: str = _setting(
-        "auto", "Force a set of kernels.", choices=("auto", "avx512", "avx2", "triton", "reference")
+        "auto", "Force a set of kernels.", choices=("auto", "avx512", "avx2", "i8mm", "neon", "triton", "reference")
     )
     model_path: str = _setting("auto", "Force a way to run the model.", choices=("auto", "fused", "packed", "fallback"))
     threads: int | None = _setting(None, "Compute threads. By default the cgroup's CPU quota.", minimum=1)

@@ -1,7 +1,6 @@
 """Installed as users install it, the package serves from another folder, on the fast kernels."""
 
 import os
-import platform
 import subprocess
 import sys
 import sysconfig
@@ -12,15 +11,11 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.support.cpu_kernels import NATIVE
 from tests.support.server import serve
 from tests.support.shared import ROOT
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(
-        (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="the kernels are for x86 Linux"
-    ),
-]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not NATIVE, reason="no C++ kernels")]
 
 
 def run(*command, **options):
@@ -53,12 +48,12 @@ def test_a_wheel_built_from_the_source_archive(tmp_path, tiny_model):
     (wheel,) = tmp_path.glob("*-abi3-*.whl")
     assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()} == {"kserve_llm"}
     log = log_of_a_reply(install(tmp_path / "venv", wheel), tiny_model, tmp_path)
-    assert "avx2 kernels" in log or "avx512 kernels" in log
+    assert f"{NATIVE[0]} kernels" in log
 
 
 def test_an_install_from_git(tmp_path, tiny_model):
     log = log_of_a_reply(install(tmp_path / "venv", f"git+file://{ROOT}"), tiny_model, tmp_path)
-    assert "avx2 kernels" in log or "avx512 kernels" in log
+    assert f"{NATIVE[0]} kernels" in log
 
 
 def test_without_a_compiler_the_reference_kernels_serve_and_the_log_says_so(tmp_path, tiny_model):

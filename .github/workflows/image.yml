@@ -1,4 +1,4 @@
-# Builds both images, and serves a model from the CPU one. It pushes nothing.
+# Builds the images, and serves a model from the CPU ones. It pushes nothing.
 name: image
 
 on:
@@ -13,12 +13,16 @@ permissions:
 
 jobs:
   build:
-    runs-on: ubuntu-latest
+    runs-on: ${{ matrix.runner }}
     timeout-minutes: 45
     strategy:
       fail-fast: false
       matrix:
-        target: [cpu, cuda]
+        include:
+          - {target: cpu, runner: ubuntu-latest, kernels: avx2}
+          - {target: cpu, runner: ubuntu-24.04-arm, kernels: neon}
+          - {target: cpu, runner: ubuntu-24.04-arm, kernels: i8mm}
+          - {target: cuda, runner: ubuntu-latest}
     steps:
       - uses: actions/checkout@v4
       - name: Build
@@ -32,7 +36,7 @@ jobs:
         run: |
           docker run --detach --name server --read-only --tmpfs /tmp --cap-drop ALL \
             --publish 127.0.0.1:8080:8080 kserve-llm:cpu \
-            --model_id HuggingFaceTB/SmolLM2-135M-Instruct --model_name smol --kernels avx2
+            --model_id HuggingFaceTB/SmolLM2-135M-Instruct --model_name smol --kernels ${{ matrix.kernels }}
           trap 'docker logs server' EXIT
           curl --fail --retry 60 --retry-delay 5 --retry-all-errors http://127.0.0.1:8080/v2/health/ready
           curl --fail http://127.0.0.1:8080/v2/models/smol/generate -d '{"text_input": "Hello"}'

@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+import platform
 import re
 import tempfile
 from pathlib import Path
@@ -19,7 +20,8 @@ logger = logging.getLogger(__name__)
 
 _AVX2 = {"avx2", "fma", "f16c"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni", "avx512_bf16"}
-_NEEDS = {"avx512": _AVX512, "avx2": _AVX2}  # fastest first
+_NEON = {"asimd", "asimddp", "atomics"}
+_NEEDS = {"avx512": _AVX512, "avx2": _AVX2, "i8mm": _NEON | {"i8mm", "bf16"}, "neon": _NEON}  # fastest first
 _CPU_TOLERANCE = 0.03  # above what rounding the activations to int8 costs, and far below a wrong kernel
 _FOLDER, _CPU_INFO = Path(__file__).parent / "cpu", Path("/proc/cpuinfo")
 
@@ -31,7 +33,8 @@ def select_kernels(choice: str, device: torch.device, dtype: torch.dtype, batch_
             raise StartupError("--batch_invariant cannot hold on --kernels reference")
         return Kernels(device, dtype)
     usable = ["triton"] if device.type == "cuda" else [name for name in _NEEDS if not _missing_features(name)]
-    for name in [choice] if choice != "auto" else usable or ["avx2"]:
+    plainest = "neon" if platform.machine() in ("aarch64", "arm64") else "avx2"  # what it lacks is the reason to log
+    for name in [choice] if choice != "auto" else usable or [plainest]:
         loaded = _load_triton(device, dtype, batch_invariant) if name == "triton" else _load_cpu(name, device, dtype)
         if isinstance(loaded, Kernels):
             return loaded
@@ -44,7 +47,7 @@ def select_kernels(choice: str, device: torch.device, dtype: torch.dtype, batch_
 
 def _missing_features(name: str) -> list[str]:
     """Linux lists only the features that it has enabled too."""
-    flags = re.search(r"^flags\s*:(.*)", _CPU_INFO.read_text() if _CPU_INFO.exists() else "", re.MULTILINE)
+    flags = re.search(r"^(?:flags|Features)\s*:(.*)", _CPU_INFO.read_text() if _CPU_INFO.exists() else "", re.MULTILINE)
     return sorted(_NEEDS[name] - set(flags[1].split() if flags else ()))
 
 

@@ -11,6 +11,7 @@ import httpx
 import pytest
 
 from tests.kubernetes.programs import run
+from tests.support.cpu_kernels import NATIVE
 from tests.support.server import serve
 from tests.support.shared import ROOT
 
@@ -42,7 +43,7 @@ def test_the_install_steps_give_a_server_with_kernels(tiny_model, tmp_path):
             subprocess.run(["sh", "-c", step], cwd=source, env=env, check=True)
         shutil.rmtree(source)
         subprocess.run([venv / "bin/python", "-c", "import kserve_storage, opentelemetry.sdk"], check=True)
-        flags = ["--kv_cache_size=16Mi", *(["--kernels=avx2"] if os.uname().machine == "x86_64" else [])]
+        flags = ["--kv_cache_size=16Mi", *(f"--kernels={name}" for name in NATIVE[-1:])]
         with serve(tiny_model, *flags, python=venv / "bin/python", cwd=tmp_path) as server:
             body = {"text_input": "hello", "parameters": {"guided_choice": ["world"]}}
             reply = httpx.post(f"{server.url}/v2/models/tiny/generate", json=body, timeout=120)

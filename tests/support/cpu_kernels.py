@@ -14,10 +14,13 @@ from kserve_llm.kernels.base import Layout, Segments
 from kserve_llm.kernels.cpu.backend import CpuKernels
 from kserve_llm.kernels.cpu.native import Library
 from kserve_llm.types import BLOCK_SIZE
+from tests.support.emulator import EmulatedLibrary
 
 # The slow tests run the others again on special builds, which they name here as `name=path`.
+# The path is that of a library, or of a script that emulates one.
 BUILDS_VARIABLE = "KSERVE_LLM_TEST_BUILDS"
 BUILDS = dict(entry.split("=") for entry in os.environ.get(BUILDS_VARIABLE, "").split())
+EMULATED = any(not path.endswith(".so") for path in BUILDS.values())
 NATIVE = [name for name in select._NEEDS if not select._missing_features(name)]
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -26,10 +29,15 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtyp
 
 
 @cache
+def _library(path):
+    return Library(path) if path.suffix == ".so" else EmulatedLibrary(path)
+
+
+@cache
 def load(name, dtype):
     if name not in BUILDS:
         return select.select_kernels(name, torch.device("cpu"), dtype)
-    kernels = CpuKernels(name, Library(Path(BUILDS[name])), dtype)
+    kernels = CpuKernels(name, _library(Path(BUILDS[name])), dtype)
     kernels._arena.take = lambda size: torch.empty(size, dtype=torch.uint8)  # the sanitizer guards only the heap
     return kernels
 

@@ -16,7 +16,8 @@ from kserve_llm.kernels.cpu.native import Op
 from kserve_llm.kernels.weight import FORMATS, Format
 from tests.support.cpu_kernels import NATIVE, load
 
-pytestmark = pytest.mark.skipif(not NATIVE, reason="needs AVX2")
+pytestmark = pytest.mark.skipif(not NATIVE, reason="no C++ kernels")
+PLAINEST = "neon" if "neon" in NATIVE else "avx2"
 
 
 def test_auto_takes_the_best_that_the_processor_has(caplog):
@@ -36,8 +37,27 @@ def test_a_new_format_on_an_existing_layout_passes_the_start_up_check(monkeypatc
     assert select.select_kernels("auto", torch.device("cpu"), torch.bfloat16).name == NATIVE[0]
 
 
+@pytest.mark.parametrize(
+    ("features", "tried", "reason"),
+    [
+        ("fp asimd crc32 atomics asimdrdm asimddp sve svei8mm svebf16 i8mm bf16", ["i8mm", "neon"], "was not built"),
+        ("fp asimd crc32 atomics asimdrdm asimddp i8mm", ["neon"], "was not built"),
+        ("fp asimd crc32 atomics asimdrdm asimddp", ["neon"], "was not built"),
+        ("fp asimd crc32", ["neon"], "does not report asimddp, atomics"),
+    ],
+)
+def test_an_arm_processor_is_offered_what_its_features_allow(features, tried, reason, monkeypatch, tmp_path, caplog):
+    (tmp_path / "cpuinfo").write_text(f"processor\t: 0\nBogoMIPS\t: 50.00\nFeatures\t: {features}\n")
+    monkeypatch.setattr(select, "_CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(select.platform, "machine", lambda: "aarch64")
+    not_built(monkeypatch, tmp_path)
+    select.select_kernels("auto", torch.device("cpu"), torch.bfloat16)
+    assert re.findall(r"THE (\w+) KERNELS ARE OFF", caplog.text) == tried
+    assert reason in caplog.messages[-1]
+
+
 def old_processor(patch, folder):
-    (folder / "cpuinfo").write_text("processor\t: 0\nflags\t\t: fpu sse2 avx f16c\n")
+    (folder / "cpuinfo").write_text("processor\t: 0\nflags\t\t: fpu sse2 avx f16c asimd atomics\n")
     patch.setattr(select, "_CPU_INFO", folder / "cpuinfo")
 
 
@@ -51,7 +71,7 @@ def not_built(patch, folder):
 
 def damaged(patch, folder):
     not_built(patch, folder)
-    (folder / "_avx2.abi3.so").write_text("half a file")
+    (folder / f"_{PLAINEST}.abi3.so").write_text("half a file")
 
 
 def miscompiled(patch, folder):
@@ -62,8 +82,8 @@ def miscompiled(patch, folder):
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        (old_processor, "does not report avx2, fma$"),
-        (other_system, "does not report avx2, f16c, fma$"),
+        (old_processor, "does not report (avx2, fma|asimddp)$"),
+        (other_system, "does not report (avx2, f16c, fma|asimd, asimddp, atomics)$"),
         (not_built, "was not built"),
         (damaged, "does not work"),
         (miscompiled, "wrong results in gated_activation$"),
@@ -74,13 +94,13 @@ def test_auto_steps_down_and_a_forced_choice_is_refused(fault, reason, monkeypat
     assert select.select_kernels("auto", torch.device("cpu"), torch.bfloat16).name == "reference"
     assert caplog.records[-1].levelno == logging.WARNING
     assert re.search(f"reference kernels.*{reason}", caplog.messages[-1])
-    with pytest.raises(StartupError, match=f"--kernels avx2 cannot run: .*{reason}"):
-        select.select_kernels("avx2", torch.device("cpu"), torch.bfloat16)
+    with pytest.raises(StartupError, match=f"--kernels {PLAINEST} cannot run: .*{reason}"):
+        select.select_kernels(PLAINEST, torch.device("cpu"), torch.bfloat16)
 
 
 def test_a_library_from_other_sources_refuses_the_tape():
     with pytest.raises(RuntimeError, match="build it again"):
-        load("avx2", torch.float32)._library.run(Op.LINEAR, [0, 0])
+        load(PLAINEST, torch.float32)._library.run(Op.LINEAR, [0, 0])
 
 
 def test_the_kernels_share_the_threads_of_torch():
@@ -90,7 +110,7 @@ from kserve_llm.kernels.select import select_kernels
 torch.set_num_threads(3)
 torch.ones(10**6).sum()
 before = len(os.listdir("/proc/self/task"))
-select_kernels("avx2", torch.device("cpu"), torch.bfloat16)
+assert "reference" != select_kernels("auto", torch.device("cpu"), torch.bfloat16).name
 copies = {line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line}
 print(len(os.listdir("/proc/self/task")) - before, len(copies))
 """

@@ -11,6 +11,7 @@ from kserve_llm.kernels.reference import Kernels
 from kserve_llm.kernels.weight import FLOAT, INT8, Weight
 from kserve_llm.types import BLOCK_SIZE
 from tests.support.cpu_kernels import (
+    EMULATED,
     each_backend,
     each_dtype,
     gaps_are_untouched,
@@ -48,7 +49,7 @@ def product_error(name, dtype, int8):
     if int8:
         return 1.5e-2
     if dtype == torch.bfloat16:
-        return 1e-4 if name == "avx2" else 5e-3
+        return {"avx2": 1e-4, "neon": 1e-6}.get(name, 5e-3)
     return 1e-6
 
 
@@ -267,7 +268,7 @@ class Contexts:
 
 @each_dtype
 def test_attention(name, dtype):
-    for rng in cases(40):
+    for rng in cases(6 if EMULATED else 40):
         contexts = Contexts(rng, dtype)
         at_once = [[range(length) for length in contexts.lengths]]
         whole = contexts.attend(load(name, dtype), at_once, padding=2)

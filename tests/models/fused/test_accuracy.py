@@ -1,6 +1,7 @@
 """Real weights, 16-bit types and int8, on each set of kernels that this machine has."""
 
 import functools
+import platform
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from tests.support.families import save_family
 from tests.support.runner import largest_error, load, make_batch, random_prompts, reference_logprobs, runner_logprobs
 from tests.support.server import SMOL
 
-NATIVE = ["avx2", "avx512"]
+NATIVE = ["neon", "i8mm"] if platform.machine() == "aarch64" else ["avx2", "avx512"]
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 

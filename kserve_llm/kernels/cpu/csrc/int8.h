@@ -1,4 +1,4 @@
-// What the int8 formats share. The instructions multiply unsigned by signed bytes, so weights have 128 added.
+// What the int8 formats share. x86's instructions multiply unsigned by signed bytes, so weights have 128 added.
 //
 // Weights have one unit for each column, and inputs one for each group of a row. Models have a few features that are
 // far larger than the rest, which would set those units. So each whole group, of weights and of inputs alike, is

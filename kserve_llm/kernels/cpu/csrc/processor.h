@@ -21,7 +21,7 @@ INLINE void set_float_modes(unsigned modes) { _mm_setcsr(modes); }
 
 #elif defined(__aarch64__)
 
-INLINE void prefetch(uintptr_t address) { asm volatile("prfm pldl1keep, %a0" : : "p"(address)); }
+INLINE void prefetch(uintptr_t address) { asm volatile("prfm pldl1keep, [%0]" : : "r"(address)); }
 INLINE void relax() { asm volatile("isb"); }  // `yield` does not wait on a core that has one thread
 
 constexpr uint64_t FLOAT_MODES = 1 << 24;

@@ -52,7 +52,7 @@ struct Tile {
     typename Format::Sum sums[Rows][vectors] = {};
 
     // Each sum takes its steps in order, so its bits do not depend on the tile's shape.
-    // `look_ahead(step, strip)` is the caller's chance to prefetch.
+    // `look_ahead(step, strip)` is the caller's chance to prefetch one line.
     template <class LookAhead>
     INLINE void multiply(const typename Format::Input* inputs, Size row_stride,
                          const typename Format::Stored* const (&strips)[Strips], Size steps, LookAhead look_ahead) {

@@ -38,7 +38,7 @@ class Product {
         const Stored* weights[Strips];
         const Piece* pieces;
         float* totals;
-        Size steps, ahead, pace;  // it prefetches from `ahead` bytes into each strip, `pace` bytes a step
+        Size steps, ahead, pace;  // it prefetches from `ahead` bytes into each strip, `pace` bytes at a time
     };
 
     const Linear& op;
@@ -75,7 +75,7 @@ public:
 
 private:
     void prepare(Size row, Size start, Piece& piece) const {
-        const Size count = std::min(Format::group, packed.inputs - start), padded = round_up(count, LANES);
+        const Size count = std::min(Format::group, packed.inputs - start), padded = round_up(count, STRIP);
         float values[Format::group];
         op.x.get(row, start, count, values);
         std::fill(values + count, values + padded, 0.f);
@@ -104,7 +104,7 @@ private:
         const Size tiles = divide_up(rows, most_rows);
         std::fill_n(totals, rows * width, 0.f);
         Pass<Strips> pass;
-        pass.pace = divide_up(step_bytes, tiles);
+        pass.pace = divide_up(std::min(step_bytes, CACHE_LINE), tiles);
         for (Size piece = 0; piece < pieces; ++piece) {
             for (Size i = 0; i < Strips; ++i)
                 pass.weights[i] =

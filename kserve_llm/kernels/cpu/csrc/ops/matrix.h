@@ -14,7 +14,7 @@ template <class Format>
 struct Packed : Matrix {
     using Stored = typename Format::Stored;
     static constexpr bool scaled = std::is_integral_v<Stored>, is_int8 = std::is_base_of_v<ByteFormat, Format>;
-    static constexpr int zero_point = is_int8 * ByteFormat::zero_point;
+    static constexpr int zero_point = std::is_unsigned_v<Stored> * ByteFormat::zero_point;
     static constexpr Size step_size = STRIP * Format::depth;
 
     Size strips() const { return divide_up(outputs, STRIP); }
