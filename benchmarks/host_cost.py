@@ -3,12 +3,14 @@
 python -m benchmarks.host_cost
 
 The real engine loads on the tests' pretend GPU. From then on a call on a device tensor gives only a shape, and its time
-is left out, so launches and copies are free. What is left is the CPU time of Python, numpy and torch on the host.
+is left out, so launches and copies are free. What is left is the CPU time of Python, numpy and torch on the host, on
+one thread, with the pickling of the step's report to the server.
 """
 
 import argparse
 import contextlib
 import gc
+import pickle
 import statistics
 import tempfile
 import time
@@ -22,6 +24,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from kserve_llm.engine.loop import Engine
+from kserve_llm.types import Step
 from tests.support.engine import job, load_engine
 from tests.support.pretend.cuda import patch_torch_cuda
 from tests.support.pretend.device import DEVICE, Device, place_of
@@ -97,7 +100,7 @@ def engine_without_a_device():
         save_tiny_model(folder, num_hidden_layers=1, vocab_size=VOCABULARY, max_position_embeddings=2**17, **shape)
         with patch_torch_cuda(gpu):
             with modes(gpu):
-                engine = load_engine(folder, device="cuda", dtype="float16", **sizes)
+                engine = load_engine(folder, device="cuda", dtype="float16", threads=1, **sizes)
             assert engine.info.kernels == "triton"
             gc.freeze()  # as the engine's process does
             yield engine
@@ -116,8 +119,11 @@ def step_ms(engine: Engine, longest: int) -> float:
             generated += len(outputs)
         device.left_out, began = 0.0, time.thread_time()
         for _ in range(TIMED_STEPS):
-            assert len(engine.step()) == SEQUENCES
+            outputs = engine.step()
+            pickle.dumps(Step(outputs, engine.stats()), pickle.HIGHEST_PROTOCOL)
+            assert len(outputs) == SEQUENCES
         seconds = time.thread_time() - began - device.left_out
+        assert all(len(output.tokens) == 1 for output in outputs)
         engine.cancel(list(range(SEQUENCES)))
         engine.step()
     return 1e3 * seconds / TIMED_STEPS
