@@ -36,6 +36,11 @@ FAMILIES = {
         | {"head_dim": 32, "max_position_embeddings": 32},
     ),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": WINDOW}),
+    "granite": (
+        "granite",
+        {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.3, "logits_scaling": 2.0}
+        | {"rms_norm_eps": 0.01},
+    ),
     "phi3-longrope": ("phi3", _long_rope(8) | {"sliding_window": WINDOW}),
     "phi3-partial": ("phi3", _long_rope(6, partial_rotary_factor=0.75)),
     "gemma": ("gemma", {"head_dim": 32, "num_key_value_heads": 1}),

@@ -31,14 +31,14 @@ class Decoder(Network):
             self._parts += [PARTS[name](reader, index) for name in family.parts]
             self._input_norms += [reader.norm(f"layers.{index}.{name}") for name in family.input_norms]
             self._output_norms += [reader.norm(f"layers.{index}.{name}") for name in family.output_norms]
-        self._input_norms.append(reader.norm("norm"))  # the head's
+        self._input_norms.append(reader.norm("norm") / model.logit_divisor)  # the head's
         self._attentions = [part for part in self._parts if isinstance(part, Attention)]
 
         self.targets, self.weight_bytes = reader.targets, reader.nbytes
         self.vocab_size, self.hidden_size = model.vocab_size, model.hidden_size
         self.rope_switch = next((rope.switch for rope in model.ropes if rope), None)
         self.embedding_name = f"{family.body}.embed_tokens"
-        self.embedding_scale = model.hidden_size**0.5 if family.scales_embedding else 1.0
+        self.embedding_scale = model.embedding_scale
         self.logit_cap = model.setting(family.logit_cap)
 
     def cache_groups(self) -> tuple[CacheGroup, ...]:

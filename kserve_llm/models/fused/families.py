@@ -30,6 +30,7 @@ class Family:
     head_norms: tuple[str, ...] = ()  # on queries and keys
     norm_offset: float = 0.0  # Gemma stores a norm's weight less one
     scales_embedding: bool = False
+    multipliers: bool = False  # Granite's, on the embedding, attention's scores, each part's result and the logits
     windows: Literal["none", "all", "by_layer_type"] = "none"
     rope_by_layer_type: bool = False
     partial_rope: bool = False
@@ -61,6 +62,7 @@ FAMILIES = {  # by model_type
     "qwen2": Family(qkv_bias=True, windows="by_layer_type"),
     "qwen3": replace(_BIASED, head_norms=("q_norm", "k_norm"), windows="by_layer_type"),
     "smollm3": replace(_BIASED, mlp_bias="mlp_bias", windows="by_layer_type", rope_layers="no_rope_layers"),
+    "granite": replace(_BIASED, mlp_bias="mlp_bias", multipliers=True),
     "phi3": Family(qkv=("qkv_proj",), gate_up=("gate_up_proj",), windows="all", partial_rope=True),
     "gemma": _GEMMA,
     "gemma2": replace(_LATER_GEMMA, soft_cap="attn_logit_softcapping", logit_cap="final_logit_softcapping"),
@@ -93,6 +95,14 @@ class Architecture:
         if self.head_dim % 2 or self.heads % self.kv_heads:
             raise NotFused("the heads are of an odd width, or do not share KV heads evenly")
         scale, soft_cap = (self.setting(family.query_scalar) or self.head_dim) ** -0.5, self.setting(family.soft_cap)
+        self.embedding_scale: float = self.hidden_size**0.5 if family.scales_embedding else 1.0
+        self.logit_divisor: float = config.logits_scaling if family.multipliers else 1.0
+        if family.multipliers:
+            # The residual is held divided by its multiplier, so results are added as they are. Only norms read it.
+            scale, residual = config.attention_multiplier, config.residual_multiplier
+            if min(residual, self.logit_divisor) <= 0:
+                raise NotFused("a multiplier is not positive")
+            self.embedding_scale, self.norm_eps = config.embedding_multiplier / residual, self.norm_eps / residual**2
         self.attention = [AttentionSpec(scale, window, soft_cap) for window in self._windows()]
         self.ropes = self._ropes()
 

@@ -124,7 +124,7 @@ def neox(tmp_path):
 def test_family_matches_transformers(family, tmp_path, caplog):
     path, settings = (FAMILIES | MORE_FAMILIES)[family]
     folder = save_tiny_model(tmp_path, family, **settings)
-    runner = load(folder, model_path="packed" if family in ("llama", "gemma2", "gemma3_text") else "auto")
+    runner = load(folder, model_path="packed" if family in ("llama", "gemma2", "gemma3_text", "granite") else "auto")
     assert runner.info.path == (path or runner.info.path)  # None: it depends on the version of transformers
     assert ("one sequence at a time" in caplog.text) == (runner.info.path == "fallback")
     assert_matches(runner, folder)

@@ -31,6 +31,7 @@ CONVERSIONS = {  # by general.architecture
     "qwen2": Conversion("qwen2", "Qwen2ForCausalLM"),
     "qwen3": Conversion("qwen3", "Qwen3ForCausalLM"),
     "smollm3": Conversion("smollm3", "SmolLM3ForCausalLM", interleaved=True),
+    "granite": Conversion("granite", "GraniteForCausalLM", interleaved=True),
     "phi3": Conversion("phi3", "Phi3ForCausalLM"),
     "gemma": Conversion("gemma", "GemmaForCausalLM"),
     "gemma2": Conversion("gemma2", "Gemma2ForCausalLM", window_period=2, wide_query_depth=46),
@@ -130,6 +131,15 @@ class _Metadata:
         window = self._count("attention.sliding_window", 4096 if kind == "gemma2" else None)
         if kind == "smollm3":
             return {"no_rope_layers": [int(rotates) for rotates in self._pattern("attention.rope_pattern", 4, depth)]}
+        if kind == "granite":
+            if self._stated.get("rope.scaling.finetuned") is False:  # the converter's switch for RoPE
+                raise StartupError(f"{self._path} is a Granite without RoPE, which is not served from GGUF")
+            return {
+                "embedding_multiplier": self._number("embedding_scale", 1.0),
+                "attention_multiplier": self._number("attention.scale", settings["head_dim"] ** -0.5),
+                "residual_multiplier": self._number("residual_scale", 1.0),
+                "logits_scaling": self._number("logit_scale"),
+            }
         if kind == "phi3":
             original = self._count("rope.scaling.original_context_length", settings["max_position_embeddings"])
             return {"sliding_window": window, "original_max_position_embeddings": original}
