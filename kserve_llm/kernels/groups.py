@@ -35,6 +35,7 @@ class GroupedWeight:
     sub_scales: Tensor | None = None  # int8, for each group
     sub_mins: Tensor | None = None  # int8, for each group, only beside `sub_scales` and `mins`
     order: Tensor | None = None  # int32: the input that each column multiplies, or -1 for none
+    precision: int | None = None  # in bits, where the checkpoint's codes are coarser than ours
 
     @staticmethod
     def pack(codes: Tensor, bits: int, group: int, scales: Tensor, **parts: Any) -> "GroupedWeight":

@@ -79,7 +79,7 @@ Matrix = Weight | GroupedWeight
 def format_of(matrix: Matrix) -> Format:
     if isinstance(matrix, Weight):
         return matrix.format
-    return Format("grouped", 1 / 16 if matrix.codes.dtype == FP8 else 2 / 2**matrix.bits)
+    return Format("grouped", 1 / 16 if matrix.codes.dtype == FP8 else 2 / 2 ** (matrix.precision or matrix.bits))
 
 
 def join(pieces: Sequence[Matrix], device: torch.device, dtype: torch.dtype) -> list[Matrix]:

@@ -13,7 +13,11 @@ from kserve_llm.storage.text import json_object
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # What quantized copies and mirrors add to a model's name: unsloth/llama-3-8b-bnb-4bit is meta-llama/Meta-Llama-3-8B.
-_AFFIXES = re.compile(r"^meta-|([-_](unsloth|hf|bnb|[48]-?bit|nf4|gptq|awq|int[48]|fp8(-dynamic|-block)?|bf16|fp16))+$")
+_AFFIXES = re.compile(
+    r"^meta-|([-_](unsloth|hf|bnb|[48]-?bit|nf4|gptq|awq|int[48]|fp8(-dynamic|-block)?|bf16|fp16"
+    r"|gguf|i1|i?q\d(_[a-z\d]{1,3}){1,2}))+$"
+)
+_FIRST_OWNER = re.compile(r"(?<=/)[^_]+_(?=.*gguf$)", re.IGNORECASE)  # as in bartowski/Qwen_Qwen3-8B-GGUF
 # These shape training or loading, and leave no trace in what saved weights compute.
 _INERT = {
     *("peft_type", "peft_version", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode"),
@@ -74,7 +78,8 @@ def read_options(raw: bytes, config: Config) -> dict[str, Any]:
 
 def _check_base(trained_on: object, config: Config) -> None:
     """Only hub names can be compared, and without their owners, as models are mirrored. Shapes are checked later."""
-    served = [name for name in (config.model_id, *config.model_alias) if name]
+    served = [name for name in (config.model_id, *config.model_alias) if name and not name.lower().endswith(".gguf")]
+    served += [_FIRST_OWNER.sub("", name) for name in served]
     if not (isinstance(trained_on, str) and _HUB_NAME.fullmatch(trained_on) and any(map(_HUB_NAME.fullmatch, served))):
         return
     if _model_of(trained_on) not in map(_model_of, (*served, *config.adapter_base)):

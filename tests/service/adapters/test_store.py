@@ -238,6 +238,9 @@ async def test_hub_names_of_the_base_are_compared(open_store, copy):
         ("unsloth/llama-3-8b-Instruct-bnb-4bit", "meta-llama/Meta-Llama-3-8B-Instruct", "meta-llama/Meta-Llama-3-8B"),
         ("unsloth/llama-2-7b-bnb-4bit", "meta-llama/Llama-2-7b-hf", "meta-llama/Llama-2-7b-chat-hf"),
         ("Qwen/Qwen2.5-7B-Instruct-GPTQ-Int4", "Qwen/Qwen2.5-7B-Instruct", "Qwen/Qwen2-7B-Instruct"),
+        ("Qwen/Qwen3-8B", "bartowski/Qwen_Qwen3-8B-GGUF", "bartowski/Qwen_Qwen3-4B-GGUF"),
+        ("Qwen/Qwen3-8B", "models/any.gguf", "acme/Qwen3-4B-Q4_K_M-GGUF"),
+        ("Qwen/Qwen3-8B", "acme/Qwen3-8B-Q4_K_M-GGUF", "acme/Qwen3-8B-Base-GGUF"),
     ],
 )
 async def test_an_adapter_as_unsloth_saves_it(open_store, copy, trained_on, same, other):

@@ -4,6 +4,7 @@ A reader takes bytes as [rows, blocks, bytes of a block], and cuts a block into 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,8 @@ def read_blocks(rows: Tensor, type: str) -> GroupedWeight:
     weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]]
     blocks = rows.unflatten(1, (-1, size))
     bands = blocks.split(max(1, _WEIGHTS_AT_ONCE // (blocks.shape[1] * weights)))
-    return GroupedWeight.join([READERS[type](band) for band in bands])
+    weight = GroupedWeight.join([READERS[type](band) for band in bands])
+    return replace(weight, precision=min(weight.bits, 8 * size // weights))
 
 
 def _halves(field: Tensor) -> Tensor:
