@@ -23,6 +23,7 @@ MODES = ["kserve", "deployment"]
         (HUB | {"mode": "runtime"}, "serves no model, so model.uri"),
         ({"mode": "runtime", "nodeSelector": {"gpu": "h100"}}, "so nodeSelector would do nothing"),
         ({"mode": "runtime", "adapters": {"routes": True}}, "so adapters.routes would do nothing"),
+        ({"mode": "runtime", "model": {"ggufFile": "Q4_K_M"}}, "so model.ggufFile would do nothing"),
         ({"mode": "runtime", "replicas": 2}, "so replicas would do nothing"),
         (HUB | {"gpu": {"count": 1}, "tensorParallelSize": 2}, "at most gpu.count"),
         (HUB | {"gpu": {"kernelCache": "pvc://kernels"}}, "so it needs gpu.count"),
@@ -75,6 +76,13 @@ def test_a_draft_model_comes_from_the_hub_or_a_volume(mode):
     (mount,) = [mount for mount in mounted["volumeMounts"] if mount["name"] == "draft"]
     assert f"--draft_model={mount['mountPath']}" in mounted["args"]
     assert (mount["subPath"], mount["readOnly"]) == ("small", True)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_gguf_file_is_chosen(mode):
+    model = {"uri": "hf://org/name-GGUF", "ggufFile": "Q4_K_M"}
+    (container,) = pod_of(render("llm", {"mode": mode, "model": model}))["containers"]
+    assert {"--model_id=org/name-GGUF", "--gguf_file=Q4_K_M"} <= set(container["args"])
 
 
 @pytest.mark.parametrize("mode", MODES)

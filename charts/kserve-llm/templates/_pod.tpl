@@ -96,6 +96,9 @@ container:
     {{- else }}
     - --model_dir=/mnt/models
     {{- end }}
+    {{- with $v.model.ggufFile }}
+    - {{ print "--gguf_file=" . | quote }}
+    {{- end }}
     {{- range $v.model.aliases }}
     - {{ print "--model_alias=" . | quote }}
     {{- end }}
