@@ -36,7 +36,8 @@ class Source:
         writer, types = gguf.GGUFWriter(path, self.architecture, **options), types.split()
         for key, value in self.metadata.items():
             if value is not None:
-                writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+                kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+                writer.add_key_value(key, value, kind)
         matrices = [name for name, tensor in self.tensors.items() if tensor.ndim == 2]
         for name, tensor in self.tensors.items():
             kind = Type[types[matrices.index(name) % len(types)]] if name in matrices else Type.F32
@@ -75,6 +76,10 @@ class Source:
             "attention.sliding_window": getattr(config, "sliding_window", None),
             "attn_logit_softcapping": getattr(config, "attn_logit_softcapping", None),
             "final_logit_softcapping": getattr(config, "final_logit_softcapping", None),
+            "embedding_scale": getattr(config, "embedding_multiplier", None),
+            "attention.scale": getattr(config, "attention_multiplier", None),
+            "residual_scale": getattr(config, "residual_multiplier", None),
+            "logit_scale": getattr(config, "logits_scaling", None),
             "rope.freq_base": rope["rope_theta"],
             "rope.dimension_count": int(self.head_dim * rope.get("partial_rotary_factor", 1)),
         }
