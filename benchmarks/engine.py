@@ -216,7 +216,7 @@ def run_shape(shape: str, options: argparse.Namespace, limits: tuple[float, floa
                 if start is ours:
                     raise
                 print(f"transformers' {name} failed: {error!r}")
-    sizes = 1 if options.quantize else size, 1 if options.kv_cache_dtype == "fp8" else size
+    sizes = {None: size, "int4": 4.625 / 8}.get(options.quantize, 1), 1 if options.kv_cache_dtype == "fp8" else size
     rows["limit"] = [work.counted / limit_seconds(config, work, *sizes, *limits) for work in workloads.values()]
     print(f"{'tokens/s (ours over it)':<24}", *(f"{name:>22}" for name in workloads))
     for name, row in rows.items():
@@ -241,7 +241,7 @@ def parse_options(description: str, arguments: list[str] | None) -> argparse.Nam
     parser.add_argument("--shape", choices=SHAPES, nargs="+", help="by default Llama-3.1-8B, or tiny on a CPU")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
-    parser.add_argument("--quantize", choices=("int8",), help="for the engine alone")
+    parser.add_argument("--quantize", choices=("int8", "int4", "fp8"), help="for the engine alone")
     parser.add_argument("--kv_cache_dtype", choices=("auto", "fp8"), default="auto", help="for the engine alone")
     parser.add_argument("--batch_invariant", action="store_true")
     options = parser.parse_args(arguments)

@@ -43,7 +43,7 @@ class EngineConfig:
     dtype: str = _setting(
         "auto", "Type of the weights and the KV cache.", choices=("auto", "bfloat16", "float16", "float32")
     )
-    quantize: str | None = _setting(None, "Quantize the weights while loading.", choices=("int8",))
+    quantize: str | None = _setting(None, "Quantize the weights while loading.", choices=("int8", "int4", "fp8"))
     kernels: str = _setting(
         "auto", "Force a set of kernels.", choices=("auto", "avx512", "avx2", "i8mm", "neon", "triton", "reference")
     )

@@ -199,11 +199,12 @@ def _summary(service: Service, url: str, needs_key: bool) -> str:
     promise = "the same bits under any load" if info.batch_invariant else "equal within rounding under any load"
     threads = f", {info.threads} threads" if info.device == "cpu" else ""
     draft = f"; its draft model has {format_size(info.draft.weight_bytes)}" if info.draft else ""
+    quantized = f" in {info.quantization}" if info.quantization else ""
     key = ' -H "Authorization: Bearer $KEY"' if needs_key else ""
     body = '{"text_input": "The capital of France is", "parameters": {"temperature": 0}}'
     return (
         f"{service.name} is ready\n"
-        f"  model    {info.architecture}, {info.dtype}, {format_size(info.weight_bytes)} of weights{draft}\n"
+        f"  model    {info.architecture}, {info.dtype}, {format_size(info.weight_bytes)} of weights{quantized}{draft}\n"
         f"  device   {info.device}{threads}, {info.kernels} kernels, {info.path} path\n"
         f"  replies  {promise}\n"
         f"  format   {service.prompts.format.summary}\n"

@@ -140,7 +140,8 @@ def linear(kernels: Kernels, rows: Sequence[int] = (3, 20, 130), depth: int = 27
     data, buffers = _Data(kernels), []
     weight, bias = data.normal(columns, depth) / depth**0.5, data.normal(columns)
     biased = cycle((True, False, False, True))
-    for format, dtype in product(FORMATS.values(), (data.dtype, torch.float32)):
+    formats = [format for format in FORMATS.values() if not format.group]
+    for format, dtype in product(formats, (data.dtype, torch.float32)):
         layer = kernels.linear(Weight(weight, format), bias if next(biased) else None)
         for count in rows:
             buffer, out = data.strided(count, columns, dtype=dtype)

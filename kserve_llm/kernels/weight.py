@@ -1,6 +1,7 @@
 """A weight matrix that knows its format. Sizing, sharding and the backends ask it, and nothing else names a format."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from kserve_llm.kernels.base import FP8
 from kserve_llm.kernels.groups import GroupedWeight
+from kserve_llm.kernels.rounding import to_fp8, to_int4, to_int6
 
 
 class Format(NamedTuple):
@@ -18,9 +20,18 @@ class Format(NamedTuple):
     value_bytes: int | None = None  # None for those of the model's dtype
     scale_bytes: int = 0  # for each row
     quantize: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None  # from floats to values and scales
+    group: Callable[[Tensor], GroupedWeight] | None = None  # in place of those three, for the grouped layout
+    head: "Format | None" = None  # a finer one for the head, where errors cost the most
 
     def nbytes(self, rows: int, columns: int, dtype: torch.dtype) -> int:
+        if self.group:
+            return rows * _row_bytes(self.group, columns)
         return rows * (columns * (self.value_bytes or dtype.itemsize) + self.scale_bytes)
+
+
+@cache
+def _row_bytes(group: Callable[[Tensor], GroupedWeight], columns: int) -> int:
+    return group(torch.zeros(1, columns)).nbytes
 
 
 def _quantize_int8(floats: Tensor) -> tuple[Tensor, Tensor]:
@@ -29,7 +40,10 @@ def _quantize_int8(floats: Tensor) -> tuple[Tensor, Tensor]:
 
 
 FLOAT, INT8 = Format("float", 1 / 1024), Format("int8", 1 / 127, 1, 4, _quantize_int8)
-FORMATS = {None: FLOAT, "int8": INT8}  # by the value of --quantize
+_INT6 = Format("grouped", 1 / 32, group=to_int6)
+_INT4 = Format("grouped", 1 / 8, group=to_int4, head=_INT6)
+_FP8 = Format("grouped", 1 / 16, group=to_fp8, head=INT8)
+FORMATS = {None: FLOAT, "int8": INT8, "int4": _INT4, "fp8": _FP8}  # by the value of --quantize
 
 
 class Weight(NamedTuple):
@@ -63,6 +77,13 @@ class Weight(NamedTuple):
             rows.copy_(part.widen())
         return Weight(joined, parts[0].format)
 
+    def as_head(self) -> "Weight":
+        return self._replace(format=self.format.head or self.format)
+
+    def for_kernels(self, device: torch.device) -> "Matrix":
+        """A backend takes the grouped layout already rounded, which is quickest on its own device."""
+        return self.format.group(self.values.to(device)) if self.format.group else self
+
     def widen(self) -> Tensor:
         return self.values if self.scales is None else self.values * self.scales[:, None]
 
@@ -90,4 +111,7 @@ def join(pieces: Sequence[Matrix], device: torch.device, dtype: torch.dtype) -> 
             runs[-1].append(piece)
         else:
             runs.append([piece])
-    return [Weight.join(run, device, dtype) if isinstance(run[0], Weight) else GroupedWeight.join(run) for run in runs]
+    return [
+        Weight.join(run, device, dtype).for_kernels(device) if isinstance(run[0], Weight) else GroupedWeight.join(run)
+        for run in runs
+    ]

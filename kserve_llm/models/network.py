@@ -59,6 +59,7 @@ class Network(Protocol):
     embedding_name: str
     head_name: str
     embedding_scale: float  # what `embed` multiplies the stored rows by
+    embedding_rounding: float = 0.0  # as a format's `rounding`, where it may be coarser than the head's
     head: Linear
     logit_scale: float = 1.0
     logit_cap: float | None = None

@@ -21,6 +21,7 @@ from kserve_llm.models.fused.rope import NotFused
 from kserve_llm.models.network import Network
 from kserve_llm.models.ranks import Rank
 from kserve_llm.models.weights.checkpoint import RandomWeights
+from kserve_llm.models.weights.schemes import scheme_of
 from kserve_llm.models.weights.select import open_checkpoint
 from kserve_llm.runtime import draft, sizing
 from kserve_llm.runtime.device import check_fp8_cache, choose_device, choose_dtype
@@ -60,6 +61,9 @@ class Loader:
         self._format = FORMATS[config.quantize]
         self._open_checkpoint = functools.partial(open_checkpoint, self.folder, self._hf_config, config)
         self._checkpoint = self._open_checkpoint()
+        self._stored_quantization = method = self._checkpoint.quantization
+        if method and config.quantize:
+            raise StartupError(f"--quantize cannot apply: the checkpoint is already quantized with {method}")
         stored = None if model_config.quantization(self._hf_config) else self._checkpoint.dtype
         self._dtype = choose_dtype(config, self._hf_config, stored, self.device, self._architecture is not None)
         self._weight_bytes = functools.cache(self._estimate)
@@ -121,6 +125,7 @@ class Loader:
             architecture=model_config.architecture_name(self._hf_config),
             device=str(self.device),
             dtype=str(self._dtype).removeprefix("torch."),
+            quantization=self._quantization(),
             kernels=kernels.name,
             path=network.path,
             batch_invariant=self._is_batch_invariant(network),
@@ -175,8 +180,8 @@ class Loader:
         try:
             if config.model_path not in ("auto", "fused"):
                 raise NotFused(f"--model_path is {config.model_path}")
-            if model_config.quantization(hf_config):
-                raise NotFused("the checkpoint is already quantized")
+            if (scheme := scheme_of(hf_config)) and not scheme.layout:
+                raise NotFused(f"the checkpoint is quantized with {scheme.name}")
             if model_config.runs_own_code(hf_config, config):
                 raise NotFused("--trust_remote_code selects the model's own code")
             architecture = Architecture(hf_config)
@@ -192,8 +197,18 @@ class Loader:
         self.rank.check(architecture)
         return architecture
 
+    def _quantization(self) -> str | None:
+        """How the weights are held, for the start-up summary."""
+        if not (method := self._stored_quantization) or self._architecture:
+            return method or self.config.quantize
+        from kserve_llm.models.hf.general import stays_quantized
+
+        return method if stays_quantized(self._hf_config, self.config) else None
+
     def _estimate(self, format: Format) -> int:
         """What this rank's weights will take, before they are read."""
+        if self._stored_quantization:  # no other format can be chosen, so none saves memory
+            format = self._format
         if self._architecture:
             return fused_bytes(self._architecture, self._checkpoint, format, self._dtype, self.rank.count)
         from kserve_llm.models.hf.general import general_bytes, stays_quantized

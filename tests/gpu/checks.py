@@ -168,7 +168,7 @@ def a_row_has_the_same_bits_in_any_batch(device, dtype):
         return torch.randn(shape).to(device, kernels.dtype)
 
     x, cache = normal(length, 300), kernels.new_cache(10, 1, 32, 32)
-    layers = [kernels.linear(Weight(normal(96, 300) / 17, format)) for format in FORMATS.values()]
+    layers = [kernels.linear(Weight(normal(96, 300) / 17, FORMATS[name])) for name in (None, "int8")]
     adapters = kernels.low_rank(300, 96, 1, 24)
     adapters.put(0, adapters.pack([LowRankWeights(0, normal(24, 300) / 17, normal(96, 24) / 5, 0.7)]))
     cache.keys.copy_(normal(*cache.keys.shape))

@@ -132,7 +132,7 @@ REFUSALS = {
     "vit .* a causal language model": replace_config("vit"),
     "LlamaForSequenceClassification is not a causal": replace_config("llama", "LlamaForSequenceClassification"),
     "LlamaForCausalLM is not a causal": lambda folder: edit_config(folder, is_causal=False),
-    "quantized with gptq": lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 4}),
+    "quantized with gptq": lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 3}),
 }
 
 

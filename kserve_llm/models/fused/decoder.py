@@ -39,6 +39,7 @@ class Decoder(Network):
         self.rope_switch = next((rope.switch for rope in model.ropes if rope), None)
         self.embedding_name = f"{family.body}.embed_tokens"
         self.embedding_scale = model.embedding_scale
+        self.embedding_rounding = self._embedding.format.rounding
         self.logit_cap = model.setting(family.logit_cap)
 
     def cache_groups(self) -> tuple[CacheGroup, ...]:

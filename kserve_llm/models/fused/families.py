@@ -3,10 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import torch
-
 from kserve_llm.kernels.base import Activation, AttentionSpec
-from kserve_llm.kernels.weight import Format
 from kserve_llm.models.fused.rope import NotFused, Rope, read_rope
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -109,14 +106,6 @@ class Architecture:
     def setting(self, stated: str | bool | None) -> Any:
         """The value of one of the family's fields, for this model."""
         return getattr(self._config, stated) if isinstance(stated, str) else stated
-
-    def weight_bytes(self, format: Format, dtype: torch.dtype, ranks: int) -> int:
-        """What one rank's matrices take. Norms and biases add about a thousandth."""
-        hidden, inner = self.hidden_size, self.mlp_size // ranks
-        queries, keys = self.heads // ranks * self.head_dim, max(1, self.kv_heads // ranks) * self.head_dim
-        layer = [(queries + 2 * keys, hidden), (hidden, queries), (2 * inner, hidden), (hidden, inner)]
-        shapes = layer * self.depth + [(self.vocab_size, hidden)] * (1 if self.tied else 2)
-        return sum(format.nbytes(rows, columns, dtype) for rows, columns in shapes)
 
     def _windows(self) -> list[int | None]:
         config = self._config

@@ -1,6 +1,5 @@
 """Read a checkpoint into the fused decoder's layers: joined, cut to this rank's shard, and packed."""
 
-import math
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -36,9 +35,10 @@ def fused_bytes(model: Architecture, checkpoint: Checkpoint, format: Format, dty
     queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
     own_keys = keys // min(ranks, model.kv_heads)
 
-    def held(name: str, whole: tuple[int, int], own: tuple[int, int]) -> int:
-        quantized = checkpoint.quantized_bytes(name, *whole)
-        return format.nbytes(*own, dtype) if quantized is None else quantized * math.prod(own) // math.prod(whole)
+    def held(name: str, whole: tuple[int, int], own: tuple[int, int], format: Format = format) -> int:
+        if (quantized := checkpoint.quantized_bytes(name, *whole)) is None:
+            return format.nbytes(*own, dtype)
+        return int(quantized * own[0] / whole[0] * min(1, own[1] / whole[1] + checkpoint.spill))
 
     layer = {
         "self_attn.o_proj": ((hidden, queries), (hidden, queries // ranks)),
@@ -53,8 +53,9 @@ def fused_bytes(model: Architecture, checkpoint: Checkpoint, format: Format, dty
             layer[f"{parent}.{name}"] = (rows, hidden), (own_rows, hidden)
     layers = (held(f"{body}layers.{at}.{name}.weight", *layer[name]) for at in range(model.depth) for name in layer)
     vocabulary = model.vocab_size, hidden
-    names = _vocabulary_names(body)[: 1 if model.tied else 2]
-    return sum(layers) + sum(held(name, vocabulary, vocabulary) for name in names)
+    *embedding, head = _vocabulary_names(body)[: 1 if model.tied else 2]
+    total = sum(layers) + held(head, vocabulary, vocabulary, format.head or format)
+    return total + sum(held(name, vocabulary, vocabulary) for name in embedding)
 
 
 class LayerReader:
@@ -74,7 +75,9 @@ class LayerReader:
         tied = self.model.tied
         if tied and (len(stored) == 1 or _same_floats(*(checkpoint.matrix(name, *shape) for name in stored))):
             names = stored[:1]
-        linears = [self._linear([checkpoint.matrix(name, *shape)]) for name in names]
+        linears = [self._linear([checkpoint.matrix(name, *shape)]) for name in names[:-1]]
+        head = checkpoint.matrix(names[-1], *shape)
+        linears.append(self._linear([head.as_head() if isinstance(head, Weight) else head]))
         return linears[0], linears[-1]
 
     def norm(self, name: str, width: int | None = None) -> Tensor:

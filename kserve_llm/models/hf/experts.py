@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from kserve_llm.kernels.reference import Kernels, Linear
-from kserve_llm.kernels.weight import Format, Weight
+from kserve_llm.kernels.weight import FLOAT, Format, Weight
 
 
 def expert_weights(module: Any, format: Format) -> dict[str, list[Weight]]:
     """Each stack's matrices, where the module is a plain stack of gated experts that are to be quantized."""
-    if not (format.quantize and getattr(module, "has_gate", False)) or getattr(module, "has_post_expert_norm", False):
+    if format == FLOAT or not getattr(module, "has_gate", False) or getattr(module, "has_post_expert_norm", False):
         return {}
     stacks = {name: getattr(module, name).data for name in ("gate_up_proj", "down_proj")}
     return {name: [Weight(w.T if module.is_transposed else w, format) for w in stacks[name]] for name in stacks}
@@ -22,7 +22,8 @@ def adopt_experts(module: Any, format: Format, kernels: Kernels) -> list[Linear]
     packed = []
     for name, weights in expert_weights(module, format).items():
         biases = module._parameters.pop(f"{name}_bias").data if module.has_bias else [None] * len(weights)
-        packed.append([kernels.linear(weight, bias) for weight, bias in zip(weights, biases, strict=True)])
+        matrices = (weight.for_kernels(kernels.device) for weight in weights)
+        packed.append([kernels.linear(matrix, bias) for matrix, bias in zip(matrices, biases, strict=True)])
         delattr(module, name)
 
     def forward(hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ from kserve_llm.models.hf.packed import Packed
 from kserve_llm.models.hf.probe import Probe
 from kserve_llm.models.hf.wrapped import Unsupported, WrappedModel, wrapped_bytes
 from kserve_llm.models.network import Inputs, Network
+from kserve_llm.models.weights.schemes import scheme_of
 from kserve_llm.storage.model import one_line
 from kserve_llm.types import CacheGroup
 
@@ -70,7 +71,7 @@ def load_general(folder: Path, hf_config: Any, config: EngineConfig, kernels: Ke
         remedy = "; pass --trust_remote_code to run its own code" if own_code else ""
         raise StartupError(f"transformers cannot run {name} as a causal language model{remedy}")
     allow_hub_kernels(config.trust_remote_code)
-    method = _check_quantization(hf_config, config, format)
+    method = _check_quantization(hf_config, config)
     try:
         return _GeneralNetwork(_read(folder, hf_config, config, kernels), config, kernels, format)
     except Exception as error:
@@ -98,30 +99,30 @@ def general_bytes(hf_config: Any, config: EngineConfig, format: Format, dtype: t
 
 
 def stays_quantized(hf_config: Any, config: EngineConfig) -> bool:
-    """MXFP4 and FP8 run only on kernels from the hub. Without those, transformers can widen them."""
+    """transformers widens compressed-tensors, and also MXFP4 and FP8 unless it may take kernels from the hub."""
     settings = quantization(hf_config)
-    return bool(settings) and (config.trust_remote_code or settings.get("quant_method") not in ("mxfp4", "fp8"))
+    widened = ("compressed-tensors",) if config.trust_remote_code else ("compressed-tensors", "mxfp4", "fp8")
+    return bool(settings) and settings.get("quant_method") not in widened
 
 
 def _reason(error: Exception) -> str:
     return str(error) if isinstance(error, Unsupported) else f"{type(error).__name__}: {one_line(error)}"
 
 
-def _check_quantization(hf_config: Any, config: EngineConfig, format: Format) -> str | None:
+def _check_quantization(hf_config: Any, config: EngineConfig) -> str | None:
     """The method that the checkpoint was quantized with, if any."""
-    settings = quantization(hf_config)
-    if settings is None or config.random_weights:
+    scheme, settings = scheme_of(hf_config), quantization(hf_config)
+    if scheme is None or config.random_weights:
         return None
-    method = str(settings.get("quant_method", "bitsandbytes" if "load_in_8bit" in settings else "an unnamed method"))
-    if format.quantize:
-        raise StartupError(f"--quantize cannot apply: the checkpoint is already quantized with {method}")
     # transformers would skip a method that it does not know, and read the packed numbers as weights.
-    if method == "an unnamed method" or not AutoHfQuantizer.supports_quant_method(settings):
-        raise StartupError(f"The checkpoint is quantized with {method}, which transformers cannot run")
+    if not {"quant_method", "load_in_8bit"} & settings.keys() or not AutoHfQuantizer.supports_quant_method(settings):
+        raise StartupError(f"The checkpoint is quantized with {scheme.name}, which transformers cannot run")
     if not stays_quantized(hf_config, config):
-        logger.warning("The %s weights are widened: only a hub kernel, with --trust_remote_code, runs them", method)
+        logger.warning("THE WEIGHTS ARE WIDENED to --dtype: transformers cannot multiply %s here", scheme.name)
         settings["dequantize"] = True
-    return method
+        if "config_groups" in settings:
+            settings["run_compressed"] = False  # its name in earlier versions of transformers
+    return scheme.name
 
 
 def _options(config: EngineConfig, dtype: torch.dtype) -> dict[str, Any]:

@@ -82,9 +82,11 @@ def _weight_of(name: str, module: Any, format: Format) -> Weight:
 def wrapped_bytes(model: Any, format: Format) -> int:
     """What the weights will take once they are wrapped. The model may be on the meta device."""
     sizes = {id(tensor): tensor.nbytes for tensor in (*model.parameters(), *model.buffers())}
+    head = model.get_output_embeddings()
     for name, module in model.named_modules():
         if _is_plain_linear(module):
-            sizes[id(module.weight)] = _weight_of(name, module, format).nbytes
+            weight = _weight_of(name, module, format)
+            sizes[id(module.weight)] = (weight.as_head() if module is head else weight).nbytes
         for stack, weights in expert_weights(module, format).items():
             sizes[id(getattr(module, stack))] = sum(weight.nbytes for weight in weights)
     return sum(sizes.values())
@@ -108,7 +110,7 @@ class WrappedModel(Network):
         self.hidden_size = embedding.embedding_dim
         self.embedding_scale = float(torch.as_tensor(getattr(embedding, "embed_scale", 1.0)).to(kernels.dtype))
         tied = embedding.weight.data_ptr() == head.weight.data_ptr()
-        self.head = self._adopt(self.head_name, head, format)
+        self.head = self._adopt(self.head_name, head, format.head or format)
         self.vocab_size = self.head.out_features
         if tied:
             embedding._parameters["weight"] = head.weight
@@ -135,7 +137,7 @@ class WrappedModel(Network):
 
     def _adopt(self, name: str, module: Any, format: Format) -> Linear:
         bias = None if module.bias is None else module.bias.data.clone()
-        linear = self.kernels.linear(_weight_of(name, module, format), bias)
+        linear = self.kernels.linear(_weight_of(name, module, format).for_kernels(self.kernels.device), bias)
         placeholder = module.weight.data.new_empty(1).expand(module.weight.shape).as_subclass(_Placeholder)
         placeholder.linear, placeholder.transposed = linear, isinstance(module, Conv1D)
         module._parameters["weight"] = placeholder

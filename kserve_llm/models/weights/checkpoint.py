@@ -16,7 +16,10 @@ from kserve_llm.errors import StartupError
 from kserve_llm.kernels.weight import FLOAT, Format, Matrix, Weight
 from kserve_llm.storage.model import one_line
 
-_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_TYPES = dict(zip(("BF16", "F16", "F32", "F64"), FLOATS, strict=True))  # by safetensors' names
+_TYPES |= {"I8": torch.int8, "U8": torch.uint8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
+_TYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu}
 
 
 class _Entry(NamedTuple):
@@ -24,13 +27,14 @@ class _Entry(NamedTuple):
 
     source: Path | Tensor
     shape: tuple[int, ...]
-    dtype: torch.dtype | None  # None for what is not a plain float
+    dtype: torch.dtype | None  # None for a type that nothing here reads
 
 
 class Checkpoint:
     """The tensors in a model's files. Its matrices are to be held in `format`, unless they are already quantized."""
 
     quantization: str | None = None  # what to call the way that it is already quantized
+    spill = 0.0  # a rank that takes some of a matrix's inputs holds this share of the matrix, beyond its own
 
     def __init__(self, files: Sequence[Path], format: Format = FLOAT) -> None:
         self.format = format
@@ -53,7 +57,7 @@ class Checkpoint:
         """The float type that holds the most values."""
         counts = Counter[torch.dtype]()
         for entry in self._entries.values():
-            if entry.dtype is not None:
+            if entry.dtype is not None and entry.dtype in FLOATS:
                 counts[entry.dtype] += math.prod(entry.shape)
         return counts.most_common(1)[0][0] if counts else None
 
@@ -66,13 +70,24 @@ class Checkpoint:
 
     def read(self, name: str, *shape: int) -> Tensor:
         """The result may map its file for as long as it lives: copy what is to be kept."""
-        entry = self._entries.get(name)
-        if entry is None:
-            raise StartupError(f"the weights are incomplete: {name} is missing")
+        return self._read(name, shape, FLOATS)
+
+    def _entry(self, name: str) -> _Entry:
+        if name in self._entries:
+            return self._entries[name]
+        if not self.quantization and {name.removesuffix("weight") + "qweight", f"{name}_packed"} & self._entries.keys():
+            raise _not_declared(name)
+        raise StartupError(f"the weights are incomplete: {name} is missing")
+
+    def _read(self, name: str, shape: tuple[int, ...], types: Sequence[torch.dtype]) -> Tensor:
+        entry = self._entry(name)
         if entry.shape != shape:
             raise StartupError(f"{name} has the shape {list(entry.shape)}, but config.json implies {list(shape)}")
-        if entry.dtype is None:
-            raise StartupError(f"{name} is quantized, but config.json has no quantization_config")
+        if entry.dtype not in types:
+            if not self.quantization:
+                raise _not_declared(name)
+            found = str(entry.dtype or "an unknown type").removeprefix("torch.")
+            raise StartupError(f"{name} is stored as {found}, which is not read for {self.quantization}")
         if isinstance(entry.source, Tensor):
             return entry.source
         # Opened for each tensor: a file that stayed mapped would count against the process's memory.
@@ -96,15 +111,16 @@ class RandomWeights(Checkpoint):
         return tensor.uniform_(-0.035, 0.035, generator=generator)
 
 
+def _not_declared(name: str) -> StartupError:
+    return StartupError(f"{name} is quantized, but config.json has no quantization_config")
+
+
 def _list_safetensors(path: Path) -> dict[str, _Entry]:
     with safe_open(path, "pt") as file:
         slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-        return {name: _Entry(path, tuple(s.get_shape()), _FLOATS.get(s.get_dtype())) for name, s in slices.items()}
+        return {name: _Entry(path, tuple(s.get_shape()), _TYPES.get(s.get_dtype())) for name, s in slices.items()}
 
 
 def _list_pickle(path: Path) -> dict[str, _Entry]:
     tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    return {
-        name: _Entry(tensor.detach(), tuple(tensor.shape), tensor.dtype if tensor.dtype in _FLOATS.values() else None)
-        for name, tensor in tensors.items()
-    }
+    return {name: _Entry(tensor.detach(), tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}

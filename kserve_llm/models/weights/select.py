@@ -7,6 +7,8 @@ from kserve_llm.config import EngineConfig
 from kserve_llm.kernels.weight import FORMATS
 from kserve_llm.models.weights.checkpoint import Checkpoint
 from kserve_llm.models.weights.gguf.checkpoint import GGUFCheckpoint
+from kserve_llm.models.weights.quantized import QuantizedCheckpoint
+from kserve_llm.models.weights.schemes import scheme_of
 from kserve_llm.storage.gguf import is_gguf
 from kserve_llm.storage.model import weight_files
 
@@ -18,4 +20,5 @@ def open_checkpoint(folder: Path, hf_config: Any, config: EngineConfig) -> Check
         return Checkpoint([], format)
     if is_gguf(folder):
         return GGUFCheckpoint(folder, hf_config, format)
-    return Checkpoint(weight_files(folder, config.allow_pickle), format)
+    files, scheme = weight_files(folder, config.allow_pickle), scheme_of(hf_config)
+    return QuantizedCheckpoint(files, scheme) if scheme else Checkpoint(files, format)

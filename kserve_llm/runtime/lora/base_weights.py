@@ -51,8 +51,9 @@ class BaseWeights:
     def check_copy(self, name: str, copy: Tensor) -> None:
         """It may differ by rounding to 16 bits, and by the kernels' rounding to a grid that spans each row."""
         blocks = self._vocabulary(name) if copy.ndim == 2 else iter([(slice(None), self.head_bias())])
+        rounding = max(self._network.head.format.rounding, self._network.embedding_rounding)
         for where, rows in blocks:
-            step = rows.abs().amax(-1) * self._network.head.format.rounding
+            step = rows.abs().amax(-1) * rounding
             # By each row's norm, as int8 rounds a rotated row, which moves the error between its values.
             allowed = rows.norm(dim=-1) / 128 + (step + 1e-6) * rows.shape[-1] ** 0.5
             if not ((copy[where].to(rows) - rows).norm(dim=-1) <= allowed).all():

@@ -2,12 +2,13 @@
 
 import json
 import logging
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, DynamicCache
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, DynamicCache
 
 from kserve_llm.config import EngineConfig
 from kserve_llm.errors import StartupError
@@ -17,6 +18,7 @@ from kserve_llm.runtime.loader import Loader
 from tests.support import runner as support
 from tests.support.adapters import install, peft_model, save_adapter
 from tests.support.engine import job, load_engine
+from tests.support.quantized import write_compressed
 from tests.support.runner import largest_error, random_prompts, reference_logprobs, runner_logprobs
 from tests.support.tiny import save_tiny_model
 
@@ -217,12 +219,15 @@ def test_a_weight_that_the_model_reads_directly_works_and_takes_no_adapter(tmp_p
     assert_matches(runner, folder)
 
 
-def test_int8_shrinks_the_weights_and_stays_close(tmp_path):
+@pytest.mark.parametrize(
+    ("quantize", "size", "error"), [("int8", 0.35, 0.02), ("fp8", 0.35, 0.04), ("int4", 0.25, 0.1)]
+)
+def test_quantize_shrinks_the_weights_and_stays_close(tmp_path, quantize, size, error):
     folder = save_tiny_model(tmp_path, "gpt2", hidden_size=128, initializer_range=0.05, max_position_embeddings=64)
-    plain, small = load(folder), load(folder, quantize="int8")
-    assert small.info.path == "packed"
-    assert small.info.weight_bytes < 0.35 * plain.info.weight_bytes
-    assert 0 < typical_error(logprobs(small), logprobs(plain)) < 0.02
+    plain, small = load(folder), load(folder, quantize=quantize)
+    assert (small.info.path, small.info.quantization) == ("packed", quantize)
+    assert small.info.weight_bytes < size * plain.info.weight_bytes
+    assert 0 < typical_error(logprobs(small), logprobs(plain)) < error
 
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "deepseek_v3"])
@@ -305,11 +310,38 @@ def test_a_quantized_checkpoint_runs_through_transformers(tmp_path):
     scales = {f"{name}_scale_inv": torch.full([side // 32 for side in small[name].shape], 1 / 64) for name in small}
     save_file(weights | small | scales, file)
     edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
-    runner = load(folder)
-    assert runner.info.path == "packed"
+    runner = load(folder, model_path="packed")
     assert largest_error(logprobs(runner), expected) < 5e-4
-    estimate = Loader(EngineConfig(model_id=folder, device="cpu", dtype="float32"), Rank(), print)._weight_bytes(FLOAT)
+    config = EngineConfig(model_id=folder, device="cpu", dtype="float32", model_path="packed")
+    assert Loader(config, Rank(), print)._weight_bytes(FLOAT) == pytest.approx(runner.info.weight_bytes, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("family", "preset"), [("gpt_neox", "W4A16_ASYM"), ("gpt_neox", "W8A8"), ("llama", "NVFP4A16")]
+)
+def test_compressed_tensors_that_the_fused_decoder_lacks_are_widened(tmp_path, family, preset):
+    wide = Path(save_tiny_model(tmp_path / "wide", family))
+    small = shutil.copytree(wide, tmp_path / "small")
+    changes = {"group_size": 32} if preset == "W4A16_ASYM" else {}
+    write_compressed({"Linear": (preset, changes)}, small, wide, ignore=["lm_head", "embed_out"])
+    runner = load(small)
+    assert (runner.info.path, runner.info.quantization) == ("packed", None)
+    assert largest_error(logprobs(runner), reference_logprobs(wide, PROMPTS)) < 5e-4
+    estimate = Loader(EngineConfig(model_id=str(small), device="cpu"), Rank(), print)._weight_bytes(FLOAT)
     assert estimate == pytest.approx(runner.info.weight_bytes, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("option", ["load_in_4bit", "load_in_8bit"])
+def test_bitsandbytes_runs_on_its_own_library(tiny_model, tmp_path, option):
+    settings = BitsAndBytesConfig(**{option: True}, bnb_4bit_quant_type="nf4")
+    model = AutoModelForCausalLM.from_pretrained(tiny_model, quantization_config=settings, device_map="cpu")
+    model.save_pretrained(tmp_path)
+    runner = load(tmp_path)
+    assert runner.info.quantization == "bitsandbytes"
+    assert runner.info.weight_bytes < 0.7 * load(tiny_model).info.weight_bytes
+    print(runner.info.path, typical_error(logprobs(runner), reference_logprobs(model.dequantize(), PROMPTS)))
+    assert typical_error(logprobs(runner), reference_logprobs(model.dequantize(), PROMPTS)) < 0.05
 
 
 @pytest.mark.parametrize(
@@ -317,7 +349,7 @@ def test_a_quantized_checkpoint_runs_through_transformers(tmp_path):
     [
         ({"quant_method": "exl9"}, {}, "quantized with exl9, which transformers cannot run"),
         ({"group_size": 64, "bits": 4}, {}, "quantized with an unnamed method"),
-        ({"quant_method": "gptq", "bits": 4}, {}, "quantized with gptq, cannot be served"),
+        ({"quant_method": "gptq", "bits": 4}, {}, r"quantized with gptq \(int4\), cannot be served"),
         ({"quant_method": "gptq", "bits": 4}, {"quantize": "int8"}, "already quantized with gptq"),
     ],
 )
