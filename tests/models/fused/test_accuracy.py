@@ -7,9 +7,10 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from benchmarks.perplexity import TEXT, engine_perplexity
 from kserve_llm.errors import StartupError
 from tests.support.families import save_family
-from tests.support.runner import largest_error, load, make_batch, random_prompts, reference_logprobs, runner_logprobs
+from tests.support.runner import largest_error, load, random_prompts, reference_logprobs, runner_logprobs
 from tests.support.server import SMOL
 
 NATIVE = ["neon", "i8mm"] if platform.machine() == "aarch64" else ["avx2", "avx512"]
@@ -34,9 +35,7 @@ def mean_error(ours, theirs):
 
 @functools.cache
 def real_tokens():
-    from pydoc_data.topics import topics
-
-    return AutoTokenizer.from_pretrained(SMOL)("".join(topics.values())[:200_000], verbose=False).input_ids
+    return AutoTokenizer.from_pretrained(SMOL)(TEXT[:200_000], verbose=False).input_ids
 
 
 @functools.cache
@@ -75,24 +74,12 @@ def test_family_in_bfloat16(tmp_path, kernels, family):
             assert torch.equal(runner_logprobs(runner, [prompt], chunk=7, decode=12)[0], together)
 
 
-def perplexity(runner, tokens, window=500):
-    total = count = 0
-    blocks = list(range(32))
-    for start in range(0, len(tokens), window):
-        piece = tokens[start : start + window]
-        states = runner.forward(make_batch([(0, piece, 0, blocks)], scored_rows=range(len(piece) - 1)))
-        logits = runner.logits(states, [None] * len(states))
-        total += torch.nn.functional.cross_entropy(logits, torch.tensor(piece[1:]), reduction="sum")
-        count += len(states)
-    return (total / count).exp().item()
-
-
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("kernels", NATIVE)
 def test_int8_keeps_perplexity_in_half_the_memory(kernels):
     plain, int8 = (load_on(kernels, SMOL, quantize=quantize) for quantize in (None, "int8"))
     assert int8.info.weight_bytes < 0.55 * plain.info.weight_bytes
-    before, after = (perplexity(runner, real_tokens()[:20_000]) for runner in (plain, int8))
+    before, after = (engine_perplexity(runner, real_tokens()[:20_000]) for runner in (plain, int8))
     print(f"perplexity: {before:.4f} in bfloat16, {after:.4f} in int8")
     assert abs(after / before - 1) < 0.01

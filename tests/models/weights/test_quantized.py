@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
+from benchmarks import perplexity
 from kserve_llm.config import EngineConfig
 from kserve_llm.errors import StartupError
 from kserve_llm.kernels.groups import GroupedWeight
@@ -116,6 +117,14 @@ def test_the_same_bits_alone_in_a_crowd_and_with_speculation(saved, kind):
     assert crowded.generate(jobs) == [solo.generate([each])[0] for each in jobs]
     assert crowded.info.batch_invariant
     assert crowded.stats().accepted_draft_tokens > 0
+
+
+@pytest.mark.parametrize("quantize", [None, "int4", "fp8"])
+def test_the_perplexity_is_that_of_the_widened_weights(saved, quantize):
+    small, wide = saved("awq")
+    arguments = [str(wide), "--quantize", quantize] if quantize else [str(small)]
+    ours, theirs = perplexity.main([*arguments, "--tokens", "600", "--kernels", "reference"])
+    assert ours == pytest.approx(theirs, rel=1e-5)
 
 
 def change(part, to):
