@@ -24,7 +24,8 @@ class Probe:
 
     def __init__(self, wrapped: WrappedModel) -> None:
         self._wrapped = wrapped
-        self._exact = wrapped.kernels.dtype == torch.float32 and wrapped.head.format.layout == "float"
+        rounds = wrapped.head.format.layout != "float" or getattr(wrapped.model, "hf_quantizer", None) is not None
+        self._exact = wrapped.kernels.dtype == torch.float32 and not rounds
         self.tolerance = 2e-3 if self._exact else 0.1
         # Low ids are common tokens, on which a real model is steadiest; the lowest are special.
         top = min(wrapped.vocab_size, 2000)

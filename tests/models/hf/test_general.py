@@ -333,15 +333,15 @@ def test_compressed_tensors_that_the_fused_decoder_lacks_are_widened(tmp_path, f
 
 @pytest.mark.slow
 @pytest.mark.parametrize("option", ["load_in_4bit", "load_in_8bit"])
-def test_bitsandbytes_runs_on_its_own_library(tiny_model, tmp_path, option):
+def test_bitsandbytes_runs_on_its_own_library(tmp_path, option):
+    plain = save_tiny_model(tmp_path / "plain", intermediate_size=128, initializer_range=0.05)
     settings = BitsAndBytesConfig(**{option: True}, bnb_4bit_quant_type="nf4")
-    model = AutoModelForCausalLM.from_pretrained(tiny_model, quantization_config=settings, device_map="cpu")
+    model = AutoModelForCausalLM.from_pretrained(plain, quantization_config=settings, device_map="cpu")
     model.save_pretrained(tmp_path)
     runner = load(tmp_path)
     assert runner.info.quantization == "bitsandbytes"
-    assert runner.info.weight_bytes < 0.7 * load(tiny_model).info.weight_bytes
-    print(runner.info.path, typical_error(logprobs(runner), reference_logprobs(model.dequantize(), PROMPTS)))
-    assert typical_error(logprobs(runner), reference_logprobs(model.dequantize(), PROMPTS)) < 0.05
+    assert runner.info.weight_bytes < 0.7 * load(plain).info.weight_bytes
+    assert typical_error(logprobs(runner), reference_logprobs(model, PROMPTS)) < 0.01
 
 
 @pytest.mark.parametrize(
