@@ -14,6 +14,7 @@ imagePullSecrets: []  # [{name: ...}]
 model:
   uri: ""  # hf://org/name[:revision], pvc://claim[/folder], s3://bucket/folder or gs://bucket/folder
   ggufFile: ""  # which of several GGUF files, by its name or a type such as Q4_K_M
+  quantize: ""  # int8, int4 or fp8, for a model that is not quantized already
   aliases: []  # more names to answer to; "*" is any
 
 draftModel:  # a small model of the same vocabulary, which speeds up a server that has few streams

@@ -24,6 +24,8 @@ MODES = ["kserve", "deployment"]
         ({"mode": "runtime", "nodeSelector": {"gpu": "h100"}}, "so nodeSelector would do nothing"),
         ({"mode": "runtime", "adapters": {"routes": True}}, "so adapters.routes would do nothing"),
         ({"mode": "runtime", "model": {"ggufFile": "Q4_K_M"}}, "so model.ggufFile would do nothing"),
+        ({"mode": "runtime", "model": {"quantize": "fp8"}}, "so model.quantize would do nothing"),
+        ({"model": {"uri": "hf://org/name", "quantize": "int3"}}, "quantize"),
         ({"mode": "runtime", "replicas": 2}, "so replicas would do nothing"),
         (HUB | {"gpu": {"count": 1}, "tensorParallelSize": 2}, "at most gpu.count"),
         (HUB | {"gpu": {"kernelCache": "pvc://kernels"}}, "so it needs gpu.count"),
@@ -79,10 +81,10 @@ def test_a_draft_model_comes_from_the_hub_or_a_volume(mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_gguf_file_is_chosen(mode):
-    model = {"uri": "hf://org/name-GGUF", "ggufFile": "Q4_K_M"}
+def test_a_gguf_file_and_a_quantization_are_chosen(mode):
+    model = {"uri": "hf://org/name-GGUF", "ggufFile": "BF16", "quantize": "int4"}
     (container,) = pod_of(render("llm", {"mode": mode, "model": model}))["containers"]
-    assert {"--model_id=org/name-GGUF", "--gguf_file=Q4_K_M"} <= set(container["args"])
+    assert {"--model_id=org/name-GGUF", "--gguf_file=BF16", "--quantize=int4"} <= set(container["args"])
 
 
 @pytest.mark.parametrize("mode", MODES)

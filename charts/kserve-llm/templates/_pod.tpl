@@ -99,6 +99,9 @@ container:
     {{- with $v.model.ggufFile }}
     - {{ print "--gguf_file=" . | quote }}
     {{- end }}
+    {{- with $v.model.quantize }}
+    - --quantize={{ . }}
+    {{- end }}
     {{- range $v.model.aliases }}
     - {{ print "--model_alias=" . | quote }}
     {{- end }}

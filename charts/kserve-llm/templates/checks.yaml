@@ -8,7 +8,7 @@
 {{- end }}
 {{- if eq $v.mode "runtime" }}
 {{- $set := dict "replicas" (gt (int $v.replicas) 1) }}
-{{- range splitList " " "model.uri model.ggufFile model.aliases draftModel.uri hfToken.secret apiKeys.secret gpu.count gpu.kernelCache adapters.uri adapters.preload adapters.allowHub adapters.routes logitsProcessors.configMap monitoring.alerts monitoring.dashboard" }}
+{{- range splitList " " "model.uri model.ggufFile model.quantize model.aliases draftModel.uri hfToken.secret apiKeys.secret gpu.count gpu.kernelCache adapters.uri adapters.preload adapters.allowHub adapters.routes logitsProcessors.configMap monitoring.alerts monitoring.dashboard" }}
 {{- $path := splitList "." . }}
 {{- $_ := set $set . (index $v (first $path) (last $path)) }}
 {{- end }}
