@@ -9,8 +9,7 @@ from starlette.responses import Response
 from kserve_llm.api.anthropic.conversation import Conversation
 from kserve_llm.api.anthropic.errors import NO_THREADS, AnthropicError, render_error
 from kserve_llm.api.anthropic.replies import MessageBuilder, MessageEvent, OutputMessage
-from kserve_llm.api.fields.base import Ignored, Int, ResponseDict, Unsupported
-from kserve_llm.api.fields.constraints import ConstraintFields
+from kserve_llm.api.fields.base import Ignored, Int, Metadata, ResponseDict, Unsupported
 from kserve_llm.api.fields.sampling import SamplingFields, parameter_field
 from kserve_llm.api.http import large
 from kserve_llm.api.http.routing import Call, Dialect, json_response
@@ -26,7 +25,7 @@ ANTHROPIC = Dialect("anthropic", AnthropicError, render_error, prefixes=["/v1/me
 PING_SECONDS = 10.0
 
 
-class MessageRequest(SamplingFields, ConstraintFields, Conversation):
+class MessageRequest(SamplingFields, Conversation):
     """Answer a conversation."""
 
     max_tokens: Int | None = parameter_field(
@@ -36,9 +35,7 @@ class MessageRequest(SamplingFields, ConstraintFields, Conversation):
     """Strings that end the reply. They are left out of it."""
     stream: bool = False
     """Answer with server-sent events."""
-    cache_salt: str | None = None
-    """Only requests with the same salt share cached prefixes."""
-    metadata: Ignored = None
+    metadata: Metadata = None
     service_tier: Ignored = None
     inference_geo: Ignored = None
     diagnostics: Ignored = None

@@ -62,6 +62,7 @@ Unsupported = Annotated[None, BeforeValidator(_nothing), Field(description="Not 
 Off = Annotated[Literal[False], only_false("it must be false"), Field(description="Only false is accepted.")]
 Kind = Annotated[T, Field(description="The kind of object.")]
 Ignored = Annotated[Any, Field(description=_NO_EFFECT)]
+Metadata = Annotated[dict[str, Any] | None, Field(description=_NO_EFFECT)]
 Int = Annotated[int, BeforeValidator(_not_boolean)]
 Float = Annotated[float, BeforeValidator(_not_boolean)]
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from kserve_llm.api.fields.base import Ignored, Int, Off, RequestSchema
+from kserve_llm.api.fields.base import Ignored, Int, Metadata, Off, RequestSchema
 from kserve_llm.api.fields.sampling import VllmFields, parameter_field
 from kserve_llm.api.http.routing import Call
 from kserve_llm.errors import InvalidRequest
@@ -34,7 +34,7 @@ class GenerationFields(VllmFields):
     truncate: Int | None = parameter_field("truncate", alias="truncate_prompt_tokens")
     user: Ignored = None
     safety_identifier: Ignored = None
-    metadata: Ignored = None
+    metadata: Metadata = None
     service_tier: Ignored = None
     prompt_cache_key: Ignored = None
     prompt_cache_retention: Ignored = None

@@ -19,6 +19,7 @@ def tool(**function):
         *((route, {"temperature": -1}, "temperature") for route in BODIES),
         *((route, {"temprature": 1}, "temprature") for route in BODIES),
         *((route, {"audio": {"voice": "alloy"}}, "audio") for route in BODIES),
+        *((route, {"metadata": 5}, "metadata") for route in BODIES),
         ("completions", {"prompt": None}, "prompt"),
         ("completions", {"prompt": []}, "prompt"),
         ("completions", {"prompt": [1, 10**6]}, "prompt"),

@@ -112,5 +112,5 @@ class ResponseRequest(GenerationFields, TemplateFields):
             "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_none=True),
             "parallel_tool_calls": self.parallel_tool_calls,
             "truncation": self.truncation,
-            "metadata": self.metadata if isinstance(self.metadata, dict) else {},
+            "metadata": self.metadata or {},
         }
