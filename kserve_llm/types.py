@@ -127,7 +127,7 @@ class ModelInfo:
     batch_invariant: bool
     threads: int
     vocab_size: int  # width of the logits
-    eos_token_ids: frozenset[int]  # from config.json and generation_config.json
+    eos_token_ids: frozenset[int]  # from config.json, generation_config.json and the tokenizer
     generation_config: Mapping[str, Any]  # only what generation_config.json sets
     weight_bytes: int
     cache_bytes: int

@@ -58,11 +58,6 @@ class Constraints:
             reason = reason or "it could not be checked"
             raise GenerationFailed(f"the model's call of the strict tool {tool.name} does not fit its schema: {reason}")
 
-    def close(self) -> None:
-        if self._process:
-            self._process.kill()
-            self._process.wait()
-
     def _key(self, constraint: Constraint | None, plan: ReplyPlan | None) -> bytes:
         parts = [repr((plan.format, plan.stage, plan.budget))] if plan else []
         if constraint:
@@ -79,14 +74,14 @@ class Constraints:
         text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
         size, limit = len(text.encode(errors="surrogatepass")), self._config.max_schema_size
         if size > limit:
-            raise InvalidRequest(f"must be at most {limit} bytes as JSON, got {size}", field=field)
+            raise InvalidRequest(f"must be at most {limit} bytes as JSON (--max_schema_size), got {size}", field=field)
         return text
 
     async def _compile(self, key: bytes, arguments: object, field: str) -> Enforcement:
         try:
             answer = await self._try(arguments, lambda: bool(self._pending.waiters[key]))
         except TimeoutError:
-            message = f"takes more than {self._config.constraint_timeout:g} s to compile"
+            message = f"takes more than {self._config.constraint_timeout:g} s to compile (--constraint_timeout)"
             raise InvalidRequest(message, field=field) from None
         if not isinstance(answer, Enforcement):
             raise answer or InvalidRequest("is too large or too deeply nested to compile", field=field)

@@ -31,9 +31,7 @@ def start(kit, eos=ENDS, **settings):
 
 @pytest.fixture(scope="module")
 def constraints(kit):
-    started = start(kit, constraint_timeout=100)
-    yield started
-    started.close()
+    return start(kit, constraint_timeout=100)
 
 
 async def ask(constraints, constraint, tools=()):
@@ -77,7 +75,7 @@ async def test_a_stack_overflow_is_a_refusal(constraints, constraint):
 
 
 async def test_size_limits(constraints):
-    with pytest.raises(InvalidRequest, match="`guided_regex` must be at most 1048576 bytes"):
+    with pytest.raises(InvalidRequest, match=r"`guided_regex` must be at most 1048576 bytes .*--max_schema_size"):
         await ask(constraints, Constraint("regex", "é" * 2**19, "guided_regex"))
     tools = [Tool(name, parameters={"title": "a" * 2**19}) for name in "ab"]
     with pytest.raises(InvalidRequest, match="`tools` must be at most 1048576 bytes"):
@@ -133,7 +131,7 @@ async def test_what_misses_the_short_try_gets_the_long_one(constraints, kit, mon
 
 async def test_a_slow_compile_is_refused_and_ends(kit):
     constraints = start(kit, constraint_timeout=0.2)
-    with pytest.raises(InvalidRequest, match=r"`slow` takes more than 0\.2 s"):
+    with pytest.raises(InvalidRequest, match=r"`slow` takes more than 0\.2 s .*--constraint_timeout"):
         await ask(constraints, SLOW)
     wait_for(lambda: not psutil.Process(constraints._process.pid).children(), "the fork to end")
     constraints._process.stdin.close()  # as when the server dies
@@ -151,4 +149,3 @@ async def test_a_model_without_eos_is_refused(kit):
     constraints = start(kit, eos=frozenset())
     with pytest.raises(InvalidRequest, match="an EOS token"):
         await ask(constraints, Constraint("regex", "a"))
-    constraints.close()

@@ -16,10 +16,9 @@ from kserve_llm.service.constraints.strings import Node
 from kserve_llm.service.constraints.tools.branches import NUMBER_KEYWORDS, STRING_KEYWORDS, both, branches
 from kserve_llm.service.constraints.tools.members import members
 from kserve_llm.service.constraints.tools.regular import whole_text_regex
-from kserve_llm.service.text.formats.base import CallSyntax, Notation, escape, split_space
+from kserve_llm.service.text.formats.base import PYTHON_ESCAPE, CallSyntax, Notation, escape, split_space
 
 _WORDS = {True: ("true", "True"), False: ("false", "False"), None: ("null", "None")}  # in JSON, and in Python
-_PYTHON_ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U000[0-9a-fA-F]{5}|[^uxU])"
 # Counting characters while watching for a closing quote that is spelled out takes llguidance quadratic time.
 _COUNTABLE = 128
 _JSON_QUOTE = '"'
@@ -167,7 +166,7 @@ class ArgumentGrammar:
             return as_json
         if _is_narrow(node):
             return self._rules.either(as_json, self._rules.between("'", rf"{self._limits(node)} & /[^'\\]*/", "'"))
-        return self._rules.either(*(rf"/{quote}(?:[^{quote}\\]|{_PYTHON_ESCAPE})*{quote}/" for quote in "\"'"))
+        return self._rules.either(*(rf"/{quote}(?:[^{quote}\\]|{PYTHON_ESCAPE})*{quote}/" for quote in "\"'"))
 
     def _quoted(self, node: Node, notation: Notation) -> str:
         """A string with no escapes, which ends at the first closing quote."""

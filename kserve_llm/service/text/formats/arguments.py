@@ -7,11 +7,10 @@ import json
 from collections.abc import Mapping
 from typing import NoReturn
 
-from kserve_llm.service.text.formats.base import CallSyntax, Markers, Notation, split_space
+from kserve_llm.service.text.formats.base import PYTHON_ESCAPE, CallSyntax, Markers, Notation, split_space
 from kserve_llm.service.text.formats.stream import Emit, Reading, Stream
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-_PYTHON_ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U000[0-9a-fA-F]{5}|[^uxU])"
 _LONGEST_SCALAR = 32  # characters. A longer value that may be a string is one, unless it starts with a bracket
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
@@ -84,7 +83,7 @@ def _raw_string(stream: Stream, close: str, emit: Emit) -> Reading[bool]:
 def _python(stream: Stream, quote: str, emit: Emit) -> Reading[bool]:
     """A string in Python's syntax, after its opening quote."""
     emit('"')
-    while found := (yield from stream.until(f"{_PYTHON_ESCAPE}|{quote}", lambda text: emit(_escaped(text)))):
+    while found := (yield from stream.until(f"{PYTHON_ESCAPE}|{quote}", lambda text: emit(_escaped(text)))):
         if (text := found[0]) == quote:
             emit('"')
             return True

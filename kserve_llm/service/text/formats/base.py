@@ -23,6 +23,7 @@ SPACE = r"(?: |\n[ \t]{1,32}|\n\n?)?"  # bounded, so that a model cannot write w
 NEWLINE = r"\r?\n"
 MAX_PADDING = 2  # newlines beside a marker that belong to it, and not to the text
 PADDING = rf"\n{{0,{MAX_PADDING}}}"
+PYTHON_ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U000[0-9a-fA-F]{5}|[^uxU])"
 FIRST_STAND_IN = 0xD800
 _VARIABLES = {"${id}": "[A-Za-z0-9]{1,32}", "${index}": "[0-9]{1,6}", "${space}": " "}
 
