@@ -178,7 +178,7 @@ _ROWS = [
     ReplyFormat(name="hermes", sign=r"<tool_call>", calls=_HERMES),
     ReplyFormat(
         name="llama3",
-        sign=r"ipython",
+        sign=r"(?s)ipython.*<\|eot_id\|>",
         calls=CallSyntax(
             opener="<|python_tag|>",
             before_name=('{~"name": "', '{~"type": "function", "name": "'),

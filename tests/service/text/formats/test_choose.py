@@ -66,6 +66,8 @@ def test_real_templates(format_kits, file, name, thinks):
         ("{# tools #}" + CHAT_TEMPLATE, "prompted"),
         (FOREIGN, "unknown"),
         (with_calls("<tool_call>{{ f.name }}({{ f.arguments }})</tool_call>"), "unknown"),
+        (with_calls("{# ipython #}<tool_calls>{{ f | tojson }}</tool_calls>"), "unknown"),  # as MiniMax-M1's
+        (with_calls("{# ipython #}{{ f | tojson }}<|eot_id|>"), "llama3"),
         (with_calls("<tool_call>{{ f | tojson }}</tool_call>"), "hermes"),
         (with_calls("[TOOL_CALLS] [{{ f | tojson }}]"), "mistral"),
         (with_calls("[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ call.id }}[ARGS]{{ f.arguments | tojson }}"), "mistral_v11"),
