@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from kserve_llm.service.constraints.strings import JSON_OPTIONS
+from kserve_llm.service.constraints.strings import JSON_OPTIONS, PATTERN_OPTIONS
 from kserve_llm.service.text.formats.base import Markers
 
 ANY_TEXT = "(?s:.*)"
@@ -38,7 +38,8 @@ class Rules:
         return self._named("r", "", *alternatives)
 
     def json(self, schema: dict[str, Any]) -> str:
-        options = {"x-guidance": {"whitespace_flexible": False} | JSON_OPTIONS}
+        escapes: dict[str, Any] = PATTERN_OPTIONS if "pattern" in schema else JSON_OPTIONS
+        options = {"x-guidance": {"whitespace_flexible": False} | escapes}
         return self._named("r", "", f"%json {json.dumps(schema | options)}")
 
     def text(self, regex: str, lazy: bool = False) -> str:

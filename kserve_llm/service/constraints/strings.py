@@ -7,6 +7,8 @@ Node = dict[str, Any]
 
 # By default only control characters may be escaped, so a model that starts on \u00f6 is made to finish with \u001f.
 JSON_OPTIONS = {"json_allow_general_unicode_escapes": True}
+# Under a pattern that option does nothing. With no \u at all, the model is left to write the letter itself.
+PATTERN_OPTIONS = {"json_allowed_escapes": 'nrbtf\\"'}
 PLAIN_KEY = r'[^"\\\x00-\x1F\x7F]*'  # a key that has one spelling only
 # A model that is kept from the key it wants may try to close the object, and would fill the key with brackets for
 # ever. So no key starts with one, and the empty key is a way out, whose value cannot run on as a string would.

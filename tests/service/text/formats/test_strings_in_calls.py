@@ -8,6 +8,7 @@ from tests.support.formats import FAMILIES, enforced_and_read
 PERSON = {"type": "object", "properties": {"age": {"type": "integer"}}, "additionalProperties": True}
 DATES = {name: {"type": "string", "format": name} for name in ("date", "date-time")}
 PROPERTIES = PERSON["properties"] | DATES | {"city": {"type": "string", "maxLength": 9}, "friend": PERSON}
+PROPERTIES["street"] = {"type": "string", "pattern": "^.+$"}
 SAVE = Tool("save", parameters=PERSON | {"properties": PROPERTIES})
 
 
@@ -37,3 +38,9 @@ def test_an_escaped_key_cannot_dodge_its_type(format_kit, name):
 @pytest.mark.parametrize("name", sorted(set(FAMILIES) - {"gemma4", "glm", "qwen3_coder"}))  # these have no escapes
 def test_an_escaped_letter_is_that_letter(format_kit, name):
     assert read_call(format_kit, name, {"city": "Malmö"}, "ö", r"\u00f6") == {"city": "Malmö"}
+
+
+@pytest.mark.parametrize("name", ["hermes", "lfm2"])
+def test_under_a_pattern_an_escaped_letter_cannot_become_a_control_character(format_kit, name):
+    assert read_call(format_kit, name, {"street": 'Sö"d\ter'}) == {"street": 'Sö"d\ter'}
+    assert read_call(format_kit, name, {"street": "Söder"}, "ö", r"\u001f") is None
