@@ -144,7 +144,8 @@ class DraftModel:
     def _pass(self, sequences: list[Sequence], budget: int) -> dict[Sequence, ScoredToken]:
         """Read on, the nearest to its end first, and guess the next token of each that gets there."""
         began, info = perf_counter(), self._runner.info
-        budget, entries = min(info.max_num_batched_tokens, max(budget, 2 * len(sequences))), {}
+        budget = min(info.max_num_batched_tokens, max(budget, 2 * len(sequences)))
+        entries: dict[Sequence, BatchEntry] = {}
         for one in sorted(sequences, key=lambda one: len(one.tokens) - self._readers[one.job.id].read):
             if budget:
                 entries[one] = entry = self._entry(one, budget)

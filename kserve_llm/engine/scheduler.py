@@ -142,7 +142,7 @@ class Scheduler:
         ]
 
     def _draft(self, chunks: list[ScheduledChunk]) -> None:
-        most, rooms = self.longest_draft(len(chunks)), {}
+        most, rooms = self.longest_draft(len(chunks)), dict[Sequence, int]()
         for chunk in chunks if most > 0 else ():
             sequence = chunk.sequence
             if sequence.drafter is not None:
