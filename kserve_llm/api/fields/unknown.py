@@ -20,6 +20,7 @@ from kserve_llm.parameters import PARAMETERS
 _MOST_UNKNOWN = 256  # different names in one request
 _NAME_LENGTH = 64
 _LIKENESS = 0.85  # difflib's ratio: `max_token` and `temprature` pass it, but `score` is no `store`
+_MOST_ODD_LETTERS = 3  # in both names together: `reasoning_format` is no `reasoning_effort`
 _ADVICE = {
     " ".join(PARAMETERS): "is not a parameter of this route",
     "max_tokens max_new_tokens max_completion_tokens max_output_tokens": "is not this route's name for the token limit",
@@ -63,7 +64,8 @@ def near_miss(name: str, known: frozenset[str]) -> str | None:
     plain = {_letters(each): each for each in known}
     name = _letters(name[:_NAME_LENGTH])
     swapped = [name[:at] + name[at + 1] + name[at] + name[at + 2 :] for at in range(len(name) - 1)]
-    matches = difflib.get_close_matches(name, plain, 1, _LIKENESS) or [each for each in swapped if each in plain]
+    likeness = max(_LIKENESS, 1 - _MOST_ODD_LETTERS / (2 * len(name) + 1))
+    matches = difflib.get_close_matches(name, plain, 1, likeness) or [each for each in swapped if each in plain]
     return plain[matches[0]] if matches else None
 
 

@@ -125,7 +125,7 @@ def _generation_fields(generation: Generation) -> dict[str, Any]:
 
 def _listed(names: Sequence[str]) -> str:
     """A client's names as one line of ASCII, percent-encoded. It ends in `...` where they do not all fit."""
-    line = ", ".join(quote(name[:_MAX_TEXT_LENGTH], " *():[]/") for name in names[:_MAX_LIST_LENGTH]).strip()
+    line = ", ".join(quote(name[:_MAX_TEXT_LENGTH], " *():[]/$") for name in names[:_MAX_LIST_LENGTH]).strip()
     return line if len(line) <= _MAX_LIST_LENGTH else line[: _MAX_LIST_LENGTH - 3] + "..."
 
 

@@ -82,6 +82,10 @@ def test_a_misspelling_or_a_demand_is_still_refused(fields, message):
         validated_leniently(ChatRequest, {"messages": HELLO} | fields)
 
 
+def test_a_long_name_that_only_starts_like_a_known_one_is_no_misspelling():
+    assert validated_leniently(ChatRequest, {"messages": HELLO, "reasoning_format": "none"})[1] == ["reasoning_format"]
+
+
 def test_a_demand_for_nothing_is_only_named():
     assert validated_leniently(ChatRequest, {"messages": HELLO, "functions": []})[1] == ["functions"]
 
