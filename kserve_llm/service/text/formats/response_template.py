@@ -80,6 +80,7 @@ class TemplateReader:
         events: list[dict[str, Any]] = []
         try:
             events += self._parser.feed(text)
+            text = ""  # it is in those events, even if the rest fails
             events += self._parser.finalize()[1] if last else []
         except Exception:  # the model wrote what the template cannot parse, so from here on all is text
             self._parser = None

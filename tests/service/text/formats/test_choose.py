@@ -117,5 +117,7 @@ def test_a_response_template_parses_what_no_row_does(prompt, text, expected):
     plan = ReplyPlan(found, tools=plan_tools(Chat(messages=[], tools=TOOLS), found), prompt=f"<|assistant|>{prompt}")
     for pieces in ([text], text):
         assert read(TemplateReader(plan), [Token(9, piece, None, False, b"") for piece in pieces]) == expected
+    cut = TemplateReader(plan).read(Token(9, '</mull><run clock>{"city', None, False, b""), shown=True, last=True)
+    assert cut.content.count('{"city') == 1
     broken = read(TemplateReader(plan), [Token(9, piece, None, False, b"") for piece in "</mull><run clock>{no</run>."])
     assert ("{no" in broken.content, broken.calls) == (True, [])
