@@ -1,7 +1,7 @@
 # docker build --target cpu  --build-arg TORCH_INDEX=URL -t kserve-llm:cpu .
 # docker build --target cuda -t kserve-llm:cuda .
 #
-# The cpu target builds for amd64 and arm64.
+# The cpu target is for amd64 and arm64. On arm64 pip compiles psutil, whose pinned version has no wheel for it.
 # TORCH_INDEX is the index that PyTorch's install page gives for a build. Without it pip takes the default build,
 # which brings its own CUDA libraries: right for the cuda target, and several GB too many for the cpu one.
 # That build uses CUDA 13, so the node needs NVIDIA's driver 580 or later. For drivers from 525, take a CUDA 12 index.

@@ -48,9 +48,9 @@ struct Fp8Codes : FloatFormat<float> {
     static INLINE Floats total(Floats sum) { return sum; }
 
     static INLINE Floats weights(const char* run, int step, int vector) {
-        const auto codes = read<Vector<int8_t>>(run + step * STRIP + vector * LANES);
+        const auto codes = load_shorts(reinterpret_cast<const int8_t*>(run) + step * STRIP + vector * LANES);
         Half halves[LANES];
-        write(halves, Vector<uint16_t>(__builtin_convertvector(codes, Vector<int16_t>)) << 7 & 0xbfff);
+        write(halves, Vector<uint16_t>(codes) << 7 & 0xbfff);
         return load(halves);
     }
 };

@@ -11,6 +11,11 @@ INLINE Floats load(const T* from) {
     return __builtin_convertvector(read<Vector<T>>(from), Floats);
 }
 
+template <class T>
+INLINE Vector<int16_t> load_shorts(const T* from) {
+    return __builtin_convertvector(read<Vector<T>>(from), Vector<int16_t>);
+}
+
 // Rounds to the nearest value of the type, and ties to even.
 template <class T>
 INLINE void store(T* to, Floats a) {
