@@ -129,11 +129,12 @@ def step_ms(engine: Engine, longest: int) -> float:
     return 1e3 * seconds / TIMED_STEPS
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
+    count = parser.parse_args(arguments).rounds
     with engine_without_a_device() as engine:
-        rounds = [(step_ms(engine, PROMPT), step_ms(engine, LONG)) for _ in range(parser.parse_args().rounds)]
+        rounds = [(step_ms(engine, PROMPT), step_ms(engine, LONG)) for _ in range(count)]
     short, long = (statistics.median(times) for times in zip(*rounds, strict=True))
     print(f"{SEQUENCES} sequences of {PROMPT} + {REPLY} tokens: {short:.2f} ms a step")
     print(f"With one of them at {LONG} tokens: {long:.2f} ms, {long / short:.2f} times that")

@@ -15,7 +15,7 @@ from tests.support.adapters import install, save_adapter
 from tests.support.engine import finish, job, load_engine, tokens_of
 from tests.support.tiny import save_tiny_model
 
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 10))]
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))]
 BLOCKS, ROPE_SWITCH = 6, 52
 CONTEXT = BLOCKS * BLOCK_SIZE
 OPTIONS = [

@@ -74,3 +74,11 @@ def test_the_accuracy_part_runs_on_the_pretend_device(tmp_path, settings):
     settings = settings | {"max_num_batched_tokens": 32, "kv_cache_size": "1Mi"}
     with pretend_gpu():
         real_widths.logprobs_match_transformers("cuda", "float16", tmp_path, "tiny", [140, 5], settings, 6, 2)
+
+
+@pytest.mark.slow
+def test_the_hosts_cost_is_measured_at_a_toy_size():
+    sizes = "host_cost.SEQUENCES, host_cost.PROMPT, host_cost.REPLY, host_cost.LONG = 40, 20, 100, 9000"
+    result = without_the_web_stack(f"from benchmarks import host_cost; {sizes}; host_cost.main(['--rounds', '1'])")
+    assert result.returncode == 0, result.stderr
+    assert "With one of them at 9000 tokens" in result.stdout
