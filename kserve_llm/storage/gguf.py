@@ -143,7 +143,11 @@ class _Parser:
             raise ValueError(f"is damaged: its general.alignment is {excerpt(alignment)}")
         start = self._position + -self._position % alignment
         tensors = {name: tensor._replace(offset=start + tensor.offset) for name, tensor in tensors.items()}
-        end = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)
+        end = 0
+        for name, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):
+            if tensor.offset < end or tensor.offset % alignment or not tensor.nbytes:
+                raise ValueError(f"is damaged: {excerpt(name)} is empty, misaligned or overlaps another tensor")
+            end = tensor.offset + tensor.nbytes
         if end > self._size:
             raise ValueError(f"is cut short: it has {self._size:,} bytes, and its tensors end at {end:,}")
         return Header(metadata, tensors)

@@ -80,6 +80,7 @@ def test_an_unknown_architecture_is_named(tmp_path, source):
 def test_flags_that_cannot_apply(tmp_path, source):
     file = source.write(tmp_path / "m.gguf", "Q4_0")
     assert "only the fused decoder reads, but --model_path is packed" in refusal(file, model_path="packed")
+    assert "already quantized with GGUF Q4_0" in refusal(file, quantize="int8")
     assert "--gguf_file Q8_0 matches none" in refusal(file, gguf_file="Q8_0")
 
 
@@ -88,6 +89,7 @@ def test_damaged_files(tmp_path, source):
     whole, tensors = file.read_bytes(), read_header(file).tensors
     scale = tensors["blk.1.ffn_up.weight"].offset + 18 * 5
     kind = whole.index(b"token_embd.weight") + len("token_embd.weight") + 4 + 2 * 8
+    norm = whole.index(b"output_norm.weight") + len("output_norm.weight") + 4 + 8
     cases = {
         "FILE is cut short: it has": whole[:-100],
         "FILE is cut short or damaged: its header": whole[:1000],
@@ -96,7 +98,8 @@ def test_damaged_files(tmp_path, source):
         "FILE is of GGUF version 1": whole[:4] + b"\1" + whole[5:],
         "FILE is big-endian": whole[:4] + whole[7:3:-1] + whole[8:],
         "FILE holds 'token_embd.weight' in the type 200": whole[:kind] + bytes([200]) + whole[kind + 1 :],
-        "FILE holds 'token_embd.weight' in the type I8": whole[:kind] + bytes([24]) + whole[kind + 1 :],
+        "FILE holds 'output_norm.weight' in the type I32": whole[:norm] + bytes([26]) + whole[norm + 1 :],
+        "misaligned or overlaps another tensor": whole[: kind + 4] + bytes([32]) + whole[kind + 5 :],
         "FILE is damaged: blk.1.ffn_up.weight holds": whole[:scale] + b"\xff\xff" + whole[scale + 2 :],
     }
     for message, content in cases.items():
