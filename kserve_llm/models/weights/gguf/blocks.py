@@ -141,10 +141,10 @@ def _from_values(type: str, bits: int, group: int, blocks: Tensor) -> GroupedWei
         shift = 30 - np.frexp(largest)[1]
         integers = np.ldexp(values, shift).astype(np.int32)
         divisors = np.gcd.reduce(integers, axis=2, keepdims=True)
-        scales = np.ldexp(divisors.astype(np.float32), -shift) + 0 * largest
+        scales = np.ldexp(divisors.astype(np.float32), -shift) + 0 * largest  # which carries NaN along
         codes = (integers // np.maximum(divisors, 1) + 2 ** (bits - 1)).astype(np.uint8)
-    scales, codes = (torch.from_numpy(array).flatten(1) for array in (scales, codes))
-    return GroupedWeight.pack(codes, bits, group, scales, zero=2 ** (bits - 1))
+    row_codes, row_scales = (torch.from_numpy(array).flatten(1) for array in (codes, scales))
+    return GroupedWeight.pack(row_codes, bits, group, row_scales, zero=2 ** (bits - 1))
 
 
 _TABLES = {  # the bits that a type's codes need, and how many of them share a scale
