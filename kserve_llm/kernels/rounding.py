@@ -1,7 +1,8 @@
 """From floats to grouped codes, for --quantize. A row's codes depend on that row alone."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import reduce, wraps
+from itertools import starmap
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,8 @@ from torch import Tensor
 from kserve_llm.kernels.base import FP8, FP8_MAX
 from kserve_llm.kernels.groups import SUPER_GROUP, GroupedWeight
 
-_REFITS = 2  # each lowers the error less than the one before
+# The grids that int4 tries: the steps across a group's range, and how many of them lie below the lowest level.
+_GRIDS = ((15, 0), (14.6, 0), (15.4, 0), (15.4, 0.4), (14.6, -0.4), (15.7, 0.35))
 
 
 def _in_bands(round_band: Callable[[Tensor], GroupedWeight]) -> Callable[[Tensor], GroupedWeight]:
@@ -26,16 +28,25 @@ def _in_bands(round_band: Callable[[Tensor], GroupedWeight]) -> Callable[[Tensor
 
 @_in_bands
 def to_int4(floats: Tensor) -> GroupedWeight:
-    """Each 32 inputs get 16 even levels, which start at their least and greatest, and are then fitted to them."""
+    """Each 32 inputs get 16 even levels: round them to several grids, and keep the line that best fits the codes."""
     x = _in_groups(floats, 32)
-    low, mean = x.amin(-1, keepdim=True), x.mean(-1, keepdim=True)
-    step = (x.amax(-1, keepdim=True) - low) / 15
-    for _ in range(_REFITS):  # round, and then draw the least-squares line through the codes and the values
-        codes = _nearest(x - low, step, 0, 15)
-        middle = codes.mean(-1, keepdim=True)
-        codes -= middle
-        step = (codes * x).sum(-1, keepdim=True) / codes.square_().sum(-1, keepdim=True).clamp_min(1e-6)
-        low = mean - step * middle
+    shares = x.abs()  # in the least squares, larger weights count for more
+    shares += shares.mean(-1, keepdim=True) + 1e-30
+    shares /= shares.sum(-1, keepdim=True)
+    mean, above = (shares * x).sum(-1, keepdim=True), x - x.amin(-1, keepdim=True)
+    above /= above.amax(-1, keepdim=True).clamp_min(1e-30)
+
+    def fit(steps: float, below: float) -> Tensor:
+        """How much of the values' variance the line explains, its slope, and the code at which it meets their mean."""
+        codes = (above * steps).sub_(below).round_().clamp_(0, 15)
+        middle = (shares * codes).sum(-1, keepdim=True)
+        weighted = shares * codes.sub_(middle)
+        variance = codes.mul_(weighted).sum(-1, keepdim=True)
+        covariance = weighted.mul_(x).sum(-1, keepdim=True)
+        slope = covariance / variance.clamp_min(1e-6)
+        return torch.stack((covariance * slope, slope, middle))
+
+    _, step, middle = reduce(lambda best, new: torch.where(new[0] > best[0], new, best), starmap(fit, _GRIDS))
     scales, sub_scales, step = _in_two_levels(step, 32)
     mins, sub_mins, offset = _in_two_levels(step * middle - mean, 32)
     codes = _nearest(x + offset, step, 0, 15).byte().flatten(1)[:, : floats.shape[1]]

@@ -98,6 +98,16 @@ def test_two_ranks_cut_across_groups_with_an_adapter(saved, kind, tmp_path):
             assert torch.equal(runner_logprobs(two, PROMPTS[2:], chunk=7)[0], together[2])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("quantize", ["int4", "fp8"])
+def test_each_rank_quantizes_its_own_share(saved, quantize):
+    wide = saved("awq")[1]
+    exact = reference_logprobs(wide, PROMPTS)
+    one = mean_error(runner_logprobs(load(wide, quantize=quantize), PROMPTS), exact)
+    with contextlib.closing(load(wide, quantize=quantize, tensor_parallel_size=2)) as two:
+        assert mean_error(runner_logprobs(two, PROMPTS), exact) == pytest.approx(one, rel=0.2)
+
+
 def test_the_memory_check_knows_that_scattered_groups_do_not_halve(tmp_path):
     small, _ = save_quantized(tmp_path, "gptq-ordered", intermediate_size=2048)
     loader = Loader(EngineConfig(model_id=str(small), device="cpu", kernels="reference"), Rank(1, 2), print)

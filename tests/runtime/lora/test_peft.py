@@ -114,7 +114,9 @@ def test_conv1d_layers_and_a_head_with_a_bias(tmp_path, model_type, ends):
         assert_match(runner, model, save_all(model, tmp_path, kinds))
 
 
-@pytest.mark.parametrize("settings", [{"quantize": "int8"}, {"dtype": "bfloat16"}, {"dtype": "float16"}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{"quantize": "int8"}, {"quantize": "int4"}, {"dtype": "bfloat16"}, {"dtype": "float16"}], ids=str
+)
 def test_narrow_weights_cost_an_adapter_no_more_than_they_cost_the_base(llama, adapters, settings):
     with serving(llama, **settings) as runner:
         errors = errors_of(runner, llama, adapters)
@@ -142,7 +144,7 @@ def test_a_linear_merge_matches_pefts(llama, tmp_path, weights):
     assert largest_error(ours, reference_logprobs(llama, prompts)) > 0.1
 
 
-@pytest.mark.parametrize("settings", [{}, {"dtype": "bfloat16"}, {"quantize": "int8"}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"dtype": "bfloat16"}, {"quantize": "int8"}, {"quantize": "int4"}], ids=str)
 def test_a_mixed_batch_has_the_bits_of_solo_runs(llama, adapters, settings):
     engine = load_engine(llama, enable_adapter_routes=True, max_num_batched_tokens=40, **settings)
     if engine.info.kernels == "reference":
