@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kserve_llm.kernels.base import Activation, AttentionSpec, Layout, LowRankWeights, Segments
+from kserve_llm.kernels.groups import GroupedWeight
 from kserve_llm.kernels.reference import Kernels
 from kserve_llm.kernels.weight import FORMATS, Weight
 from kserve_llm.types import BLOCK_SIZE
@@ -149,6 +150,25 @@ def linear(kernels: Kernels, rows: Sequence[int] = (3, 20, 130), depth: int = 27
             buffers.append(buffer)
         buffers.append(data.normal(2, depth))
         layer.rows(data.ints([columns - 1, 0]), buffers[-1])
+    return buffers
+
+
+def quantized_linear(
+    kernels: Kernels, weight: GroupedWeight, bias: Tensor | None, rows: Sequence[int] = (3, 20, 70)
+) -> list[Tensor]:
+    """On a model's own matrix. FP8 holds these activations exactly, so a matmul may round them to it."""
+    data, layer, buffers = _Data(kernels), kernels.linear(weight, bias), []
+    columns, depth = weight.shape
+    for count, dtype in product(rows, dict.fromkeys((data.dtype, torch.float32))):
+        values = torch.randint(-7, 8, (count, depth), generator=data.generator)
+        values[:, ::16] = 7  # the largest that FP8 holds is 7 * 64
+        shifts = torch.randint(2, 5, (count, depth), generator=data.generator)[:, torch.arange(depth) // 128]
+        margin = _MARGIN * (count % 2)
+        buffer = torch.zeros(count, margin + columns, dtype=dtype, device=data.device)
+        layer(data.strided(count, depth)[1].copy_(values / 2**shifts), buffer[:, margin:].fill_(torch.nan))
+        found = torch.full((2, depth), torch.nan, dtype=dtype, device=data.device)
+        layer.rows(data.ints([columns - 1, count % columns]), found)
+        buffers += [buffer, found]
     return buffers
 
 

@@ -46,6 +46,10 @@ class Linear:
         """`out = weight[ids]`, so that a tied embedding needs no second copy."""
         out.copy_(self.weight.split(ids).widen().to(self.dtype))
 
+    def scratch_bytes(self, rows: int, dtype: torch.dtype) -> int:
+        """The most that a GPU's kernels allocate for up to so many rows, where `out` has this type."""
+        return 0
+
     def apply(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """The product in a new tensor, for a caller that has no buffers."""
         out = x.new_empty(len(x), self.out_features, dtype=dtype)
@@ -92,6 +96,9 @@ class StackedLinear(Linear):
             part.rows(ids.clamp(0, part.out_features - 1), found)
             out.copy_(torch.where(ids[:, None] >= 0, found, out))
             ids = ids - part.out_features
+
+    def scratch_bytes(self, rows: int, dtype: torch.dtype) -> int:
+        return max(part.scratch_bytes(rows, dtype) for part in self._parts)
 
 
 class LowRank:

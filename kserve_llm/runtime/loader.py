@@ -257,7 +257,11 @@ class Loader:
             network.release(sequence_id)
         peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
         sampler = sampler_bytes(limits.max_num_seqs, network.vocab_size)
-        return sizing.spare_memory(self.config, device, self.rank) - peak - sampler
+        # Smaller steps may need scratch that this one did not, and graphs keep theirs apart.
+        layers = [(target.projection.linear, self._dtype) for target in network.targets.values()]
+        rows = limits.max_num_batched_tokens
+        scratch = max(layer.scratch_bytes(rows, dtype) for layer, dtype in [*layers, (network.head, torch.float32)])
+        return sizing.spare_memory(self.config, device, self.rank) - peak - sampler - scratch
 
 
 def _token_bytes(network: Network) -> int:

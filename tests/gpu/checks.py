@@ -38,7 +38,7 @@ MODELS = {
 }
 
 # The interpreter multiplies through BLAS, where a row's bits depend on its place in the tile. On a GPU they do not.
-_rows_multiplied_alike = mock.patch("numpy.matmul", lambda a, b, dtype: np.einsum("ik,kj->ij", a, b, dtype=dtype))
+rows_multiplied_alike = mock.patch("numpy.matmul", lambda a, b, dtype: np.einsum("ik,kj->ij", a, b, dtype=dtype))
 
 
 def unchecked(device, dtype, batch_invariant=False):
@@ -159,7 +159,7 @@ def attention_is_checked_again_for_the_models_own_heads(device):
     assert (kernels.replaced, kernels.captures) == (["attention"], False)
 
 
-@_rows_multiplied_alike
+@rows_multiplied_alike
 def a_row_has_the_same_bits_in_any_batch(device, dtype):
     kernels, length = unchecked(device, dtype, batch_invariant=True), 150
     torch.manual_seed(0)
@@ -354,7 +354,7 @@ def half_precision_is_as_close_as_transformers(device, dtype):
     assert largest_error(ours, exact) <= 1.5 * largest_error(theirs, exact)
 
 
-@_rows_multiplied_alike
+@rows_multiplied_alike
 def a_reply_has_the_same_bits_under_load(device, dtype):
     with tempfile.TemporaryDirectory() as folder:
         save_tiny_model(folder)

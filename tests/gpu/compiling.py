@@ -1,6 +1,7 @@
 """Compile the kernels for a GPU that is not there, from the very calls that would launch them."""
 
 import contextlib
+import re
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,6 +12,7 @@ from kserve_llm.kernels.base import FP8, AttentionSpec
 from kserve_llm.kernels.weight import Weight
 from kserve_llm.runtime.runner import LocalRunner
 from tests.gpu.checks import OPERATIONS, unchecked
+from tests.support.grouped import random_grouped
 
 
 @contextlib.contextmanager
@@ -64,6 +66,39 @@ def fp8_cache(capability, dtype, key_dim):
         trials.attention(kernels, key_dim=key_dim, value_dim=key_dim)
     assert all("e4m3" in each.asm["ptx"] for each in compiled.values() if each.name in ("_attend", "_write_cache"))
     return _describe(compiled)
+
+
+def quantized(capability, dtype, kind, counts):
+    """Each kernel's name, its shared memory and `_feeds_straight`. Then the kernels that smaller batches add."""
+    from kserve_llm.kernels.cuda.fp8 import Fp8Linear
+    from kserve_llm.kernels.cuda.grouped import TritonGroupedLinear
+
+    kernels, weight = unchecked("cpu", dtype), random_grouped(kind, 128, 1024)
+    layers = [TritonGroupedLinear(kernels, weight, torch.zeros(128))]
+    if capability >= 89 and kind.startswith("fp8"):
+        layers.append(Fp8Linear(kernels, weight, None))
+    x, ids = torch.zeros(256, 1024, dtype=kernels.dtype), torch.zeros(257, dtype=torch.int32)
+
+    def run(rows, first_id):
+        for layer in layers:
+            layer.apply(x[:rows])
+            layer.rows(ids[first_id:][:rows], x[:rows])
+
+    with _compiling(capability) as compiled, mock.patch("torch._scaled_mm"):
+        for rows in counts:
+            run(rows, 0)
+        first = dict(compiled)
+        for rows in range(1, max(16, *counts) + 1):
+            run(rows, 1)
+    assert all(kernel.asm["cubin"] for kernel in first.values())
+    described = [(kernel.name, kernel.metadata.shared, _feeds_straight(kernel)) for kernel in first.values()]
+    return described, [kernel.name for key, kernel in compiled.items() if key not in first]
+
+
+def _feeds_straight(kernel):
+    """Whether its loop uses tensor cores, prefetches all that it loads, and moves no weight between threads."""
+    loop = re.search(r"(?ms)^( +)[^\n]*scf\.for.*?^\1\}", kernel.asm["ttgir"])
+    return bool(loop) and "mma" in kernel.asm["ptx"] and not re.search(r"tt\.load|convert_layout|local_alloc", loop[0])
 
 
 def kernels_for_other_batches(capability):

@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,9 +14,12 @@ from kserve_llm.kernels import check
 from kserve_llm.kernels.base import AttentionSpec, LayerCache, Layout
 from kserve_llm.kernels.cuda import rowwise
 from kserve_llm.kernels.cuda.attention import attention
+from kserve_llm.kernels.cuda.fp8 import Fp8Linear
+from kserve_llm.kernels.cuda.grouped import TritonGroupedLinear
 from kserve_llm.kernels.cuda.linear import CUBLAS_LOGITS, TritonLinear
 from kserve_llm.kernels.cuda.low_rank import TritonLowRank
-from kserve_llm.kernels.reference import Kernels, Linear, LowRank
+from kserve_llm.kernels.groups import GroupedWeight
+from kserve_llm.kernels.reference import GroupedLinear, Kernels, Linear, LowRank
 from kserve_llm.kernels.weight import Matrix, Weight
 
 logger = logging.getLogger(__name__)
@@ -60,6 +64,7 @@ class TritonKernels(Kernels):
         self._attention_shapes: set[tuple[object, ...]] | None = None
         # None is freed before the others, even if it is not used: torch would free cuBLAS's workspace, which all share.
         self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._grouped_layers: dict[tuple[object, ...], type[TritonGroupedLinear | GroupedLinear]] = {}  # by kind
         self.fast_paths.add(_SPLIT_KEYS)
         if device.type == "cuda":
             self.fast_paths.add(CUBLAS_LOGITS)
@@ -98,6 +103,9 @@ class TritonKernels(Kernels):
 
     def _replace(self, operation: str, reason: str) -> None:
         setattr(self, operation, getattr(super(), operation))
+        self._note_replacement(operation, reason)
+
+    def _note_replacement(self, operation: str, reason: str) -> None:
         self.replaced.append(operation)
         losses = ""
         if operation in _WAIT_FOR_THE_HOST:
@@ -125,9 +133,28 @@ class TritonKernels(Kernels):
         return graph.replay
 
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
-        if not isinstance(weight, Weight):
-            return super().linear(weight, bias)
-        return TritonLinear(self, weight, bias)
+        if isinstance(weight, Weight):
+            return TritonLinear(self, weight, bias)
+        parts = weight.codes, weight.scales, weight.zeros, weight.mins, weight.sub_scales, weight.sub_mins, weight.order
+        types = [None if part is None else part.dtype for part in (*parts, bias)]
+        kind = (*weight.shape, weight.bits, weight.group, weight.zero, *types)
+        if kind not in self._grouped_layers:
+            self._choose_grouped_layer(kind, weight, bias)
+        return self._grouped_layers[kind](self, weight, bias)
+
+    def _choose_grouped_layer(self, kind: tuple[object, ...], weight: GroupedWeight, bias: Tensor | None) -> None:
+        """Each kind and shape of quantized matrix compiles to other code, so the model's first of each is checked."""
+        name = f"the {weight.bits}-bit matmul of shape {weight.shape}"
+        trial = partial(check.quantized_linear, weight=weight, bias=bias)
+        if Fp8Linear.takes(self, weight):
+            self._grouped_layers[kind] = Fp8Linear
+            if not (fault := self._try(name, trial)):
+                return
+            logger.warning("KERNEL CHECK FAILED: %s is slower, without torch's FP8 matmul. %s", name, fault)
+        self._grouped_layers[kind] = TritonGroupedLinear
+        if fault := self._try(name, trial):
+            self._grouped_layers[kind] = GroupedLinear
+            self._note_replacement(name, fault)
 
     def low_rank(self, in_features: int, out_features: int, slots: int, max_rank: int) -> LowRank:
         return TritonLowRank(out_features, slots, max_rank, self.device, self.dtype)

@@ -8,11 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kserve_llm.kernels.cuda.tiles import cdiv
+from kserve_llm.kernels.cuda.tiles import cdiv, locate_tile
 from kserve_llm.kernels.reference import Linear
 
 CUBLAS_LOGITS = "cuBLAS's float32 logits"
-BAND = tl.constexpr(8)  # row tiles that run together, and so share each weight tile in the L2 cache
 
 
 class _Tile(NamedTuple):
@@ -34,11 +33,7 @@ def _matmul(
     x, weight, scales, bias, out, rows, columns, depth, x_stride, out_stride,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    band_size = BAND * tl.cdiv(columns, BLOCK_N)
-    band, within = tl.program_id(0) // band_size, tl.program_id(0) % band_size
-    height = tl.minimum(tl.cdiv(rows, BLOCK_M) - band * BAND, BAND)
-    row = (band * BAND + within % height) * BLOCK_M + tl.arange(0, BLOCK_M)
-    column = within // height * BLOCK_N + tl.arange(0, BLOCK_N)
+    row, column = locate_tile(rows, columns, BLOCK_M, BLOCK_N)
     step = tl.arange(0, BLOCK_K)
     x_at = x + row.to(tl.int64)[:, None] * x_stride + step[None, :]
     weight_at = weight + column.to(tl.int64)[None, :] * depth + step[:, None]

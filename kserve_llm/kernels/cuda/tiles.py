@@ -9,6 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
+BAND = tl.constexpr(8)  # row tiles that run together, and so share each weight tile in the L2 cache
+
 
 def padded(size: int, minimum: int = 1) -> int:
     """A block's sides are powers of two, and at least 16 in `tl.dot`."""
@@ -38,3 +40,13 @@ def find_tile(starts, sequences, tile, ROWS: tl.constexpr):
         sequence += tl.sum(((index < sequences) & (start // ROWS + index <= tile)).to(tl.int32))
         first += 256
     return sequence, (tile - tl.load(starts + sequence) // ROWS - sequence) * ROWS
+
+
+@triton.jit
+def locate_tile(rows, columns, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+    """The rows and the columns of a product that this program computes."""
+    band_size = BAND * tl.cdiv(columns, BLOCK_N)
+    band, within = tl.program_id(0) // band_size, tl.program_id(0) % band_size
+    height = tl.minimum(tl.cdiv(rows, BLOCK_M) - band * BAND, BAND)
+    row = (band * BAND + within % height) * BLOCK_M + tl.arange(0, BLOCK_M)
+    return row, within // height * BLOCK_N + tl.arange(0, BLOCK_N)

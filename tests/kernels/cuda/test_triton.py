@@ -13,8 +13,9 @@ import torch
 
 from kserve_llm.errors import StartupError
 from kserve_llm.kernels.select import select_kernels
-from tests.gpu import checks, compiling
+from tests.gpu import checks, compiling, quantized_checks
 from tests.support.engine import job, load_engine
+from tests.support.grouped import KINDS
 from tests.support.interpreter import quicken_interpreter
 
 pytest.importorskip("triton")
@@ -73,6 +74,8 @@ def test_start_up_check_passes(dtype, batch_invariant, interpreted):
         checks.attention_is_checked_again_for_the_models_own_heads,
         slow(checks.pages_past_two_billion_values_are_reached),
         checks.a_graph_sees_adapters_that_come_later,
+        quantized_checks.every_fp8_code_is_read_exactly,
+        quantized_checks.a_matmul_that_fails_its_check_gives_way_for_its_kind_alone,
         slow(checks.hundreds_of_sequences_find_their_rows),
         slow(checks.two_ranks_generate_the_references_tokens),
     ],
@@ -140,6 +143,39 @@ def test_the_fp8_cache_compiles_and_fits(capability, dtype, width, compiled):
     assert {name for name, _, _ in kernels} == {"_write_cache", "_plan", "_attend", "_merge"}
     assert all(shared <= SHARED_MEMORY[capability] for _, _, shared in kernels), kernels
     assert all(prefetches for name, prefetches, _ in kernels if name == "_attend"), kernels
+
+
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 6))])
+@pytest.mark.parametrize("kind", KINDS)
+def test_quantized_weights_give_the_dequantized_product(kind, seed, interpreted):
+    dtype = "float32" if seed == 4 else "float16"
+    interpreted(quantized_checks.equals_the_dequantized_product, "cpu", dtype, kind, seed)
+
+
+@pytest.mark.parametrize(
+    ("kind", "batch_invariant"), [("int8-rows", False), slow("q5_k", False), slow("act-order", True)]
+)
+def test_quantized_weights_give_a_row_the_same_bits_in_any_batch(kind, batch_invariant, interpreted):
+    interpreted(quantized_checks.a_row_has_the_same_bits_in_any_batch, "cpu", "float16", kind, batch_invariant)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "kind"),
+    [
+        (80, "bfloat16", "act-order"),
+        *(slow(capability, "bfloat16", kind) for capability in (80, 90) for kind in ("q4_k", "q6_k", "fp8-blocks")),
+        *(slow(89, "float16", kind) for kind in ("q5_0", "q8_0", "zeros-48", "fp8-rows")),
+        slow(89, "float32", "q8_0"),
+    ],
+)
+def test_quantized_matmuls_compile_and_fit(capability, dtype, kind, compiled):
+    quick = kind == "act-order"  # only the tile for decoding
+    kernels, later = compiled(compiling.quantized, capability, dtype, kind, [1] if quick else [1, 64, 256])
+    assert {name for name, *_ in kernels} >= {"_grouped_matmul", "_add_pieces", "_look_up"}
+    assert ("_round_to_fp8" in [name for name, *_ in kernels]) == (capability > 80 and kind.startswith("fp8"))
+    assert all(shared <= SHARED_MEMORY[capability] for _, shared, _ in kernels), kernels
+    assert dtype == "float32" or all(straight for name, _, straight in kernels if name == "_grouped_matmul"), kernels
+    assert later == []
 
 
 def test_no_batch_size_compiles_again(compiled):

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.support.pretend.device import DEVICE, HOST, PINNED, place_of, storage_of
+from tests.support.pretend.fp8 import scaled_mm
 
 aten = torch.ops.aten
 CUDA = torch.device("cuda", 0)
@@ -29,6 +30,7 @@ _EMULATED = {
     aten.mm.dtype_out: lambda a, b, dtype, out: out.copy_(a.to(dtype) @ b.to(dtype)),
     aten.addmm.dtype: lambda bias, a, b, dtype: a.to(dtype) @ b.to(dtype) + bias,
     aten.addmm.dtype_out: lambda bias, a, b, dtype, out: out.copy_(a.to(dtype) @ b.to(dtype) + bias),
+    aten._scaled_mm.out: scaled_mm,
 }
 
 
