@@ -1,6 +1,6 @@
 """Prove and measure the CUDA path. Each part is a process of its own, and the most telling come first.
 
-python -m benchmarks.gpu [accuracy] [speed] [serving] [kernels] [engine]
+python -m benchmarks.gpu [accuracy] [speed] [serving] [kernels] [engine] [quantized] [int4] [fp8]
 """
 
 import argparse
@@ -19,6 +19,9 @@ PARTS = {
     "serving": ["benchmarks.serving"],
     "kernels": [*PYTEST, "tests/gpu/test_kernels.py"],
     "engine": [*PYTEST, "tests/gpu/test_engine.py"],
+    "quantized": [*PYTEST, "tests/gpu/test_quantized.py"],
+    "int4": ["benchmarks.engine", "--quantize", "int4"],
+    "fp8": ["benchmarks.engine", "--quantize", "fp8"],
 }
 
 

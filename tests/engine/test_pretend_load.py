@@ -53,6 +53,8 @@ def variant(kernel, arguments, options):
         pytest.param({"model_path": "packed"}, marks=pytest.mark.slow),
         pytest.param({"quantize": "int8"}, marks=pytest.mark.slow),
         pytest.param({"model_path": "packed", "quantize": "int8"}, marks=pytest.mark.slow),
+        pytest.param({"quantize": "int4"}, marks=pytest.mark.slow),
+        pytest.param({"quantize": "fp8"}, marks=pytest.mark.slow),
         pytest.param({"batch_invariant": True, "kv_cache_dtype": "fp8"}, marks=pytest.mark.slow),
     ],
     ids=str,

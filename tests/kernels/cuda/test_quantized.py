@@ -1,4 +1,4 @@
-"""Quantized weights on the pretend GPU: which matmul serves them, graphs, memory, and a whole engine."""
+"""Quantized weights on the pretend GPU: which matmul serves them, graphs and memory."""
 
 import pytest
 import torch
@@ -35,6 +35,7 @@ def test_a_layer_passes_its_check_and_replays(kind, inputs, layer):
         checks.passes_its_check_and_replays("cuda", "float16", kind, 16, inputs, layer)
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 @pytest.mark.parametrize("kind", ["fp8-rows", "fp8-blocks"])
 def test_torchs_fp8_matmul_rounds_each_token_by_itself(kind, unchecked_layers):
     with pretend_gpu():

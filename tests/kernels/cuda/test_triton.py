@@ -99,7 +99,11 @@ def test_precision(check, dtype, interpreted):
 
 @pytest.mark.parametrize(
     ("family", "quantize"),
-    [("llama", None), slow("llama", "int8"), *(slow(family, None) for family in checks.MODELS if family != "llama")],
+    [
+        ("llama", None),
+        *(slow("llama", quantize) for quantize in ("int8", "int4", "fp8")),
+        *(slow(family, None) for family in checks.MODELS if family != "llama"),
+    ],
 )
 def test_engine_generates_the_references_tokens(family, quantize, interpreted):
     interpreted(checks.the_engine_generates_the_references_tokens, "cpu", family, quantize)
