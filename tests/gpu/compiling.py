@@ -74,7 +74,8 @@ def quantized(capability, dtype, kind, counts):
     from kserve_llm.kernels.cuda.grouped import TritonGroupedLinear
 
     kernels, weight = unchecked("cpu", dtype), random_grouped(kind, 128, 1024)
-    layers = [TritonGroupedLinear(kernels, weight, torch.zeros(128))]
+    with mock.patch("kserve_llm.kernels.cuda.grouped._is_hopper", return_value=capability == 90):
+        layers = [TritonGroupedLinear(kernels, weight, torch.zeros(128))]
     if capability >= 89 and kind.startswith("fp8"):
         layers.append(Fp8Linear(kernels, weight, None))
     x, ids = torch.zeros(256, 1024, dtype=kernels.dtype), torch.zeros(257, dtype=torch.int32)

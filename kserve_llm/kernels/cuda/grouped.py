@@ -36,7 +36,12 @@ class _Tile(NamedTuple):
     stages: int
 
 
-_FEW, _SOME, _MANY = _Tile(16, 64, 4, 4), _Tile(64, 64, 4, 3), _Tile(128, 128, 8, 3)
+_FEW, _SOME, _MANY = _Tile(16, 64, 4, 4), _Tile(64, 64, 4, 3), _Tile(64, 128, 8, 3)
+_MANY_ON_HOPPER = _Tile(128, 128, 8, 3)  # on other cards it spills registers, and overflows an A10's shared memory
+
+
+def _is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -110,6 +115,7 @@ class TritonGroupedLinear(Linear):
         wanted = min(_BUSY_PROGRAMS // cdiv(self.out_features, _FEW.outputs), _MOST_PIECES, columns // _LEAST_PIECE)
         self._piece = cdiv(columns, max(1, wanted) * DEPTH.value) * DEPTH.value
         self._pieces = cdiv(columns, self._piece)
+        self._largest_tile = _MANY_ON_HOPPER if _is_hopper(device) else _MANY
 
     def scratch_bytes(self, rows: int, dtype: torch.dtype) -> int:
         partial = (self._pieces > 1) * self._pieces * min(rows, _SOME.rows) * self.out_features * 4
@@ -124,7 +130,7 @@ class TritonGroupedLinear(Linear):
         if self.dtype == torch.float32:  # no tensor cores, and twice the shared memory
             tile = _FEW
         else:
-            tile = _FEW if rows <= _FEW.rows else _SOME if rows <= _SOME.rows else _MANY
+            tile = _FEW if rows <= _FEW.rows else _SOME if rows <= _SOME.rows else self._largest_tile
             tile = _SOME if self.kernels.batch_invariant else tile
         apart = self._pieces > 1 and rows <= _SOME.rows
         sums = out.new_empty(self._pieces * rows, outputs, dtype=torch.float32) if apart else out
