@@ -26,7 +26,7 @@ from kserve_llm.host.grpc import grpc_server
 from kserve_llm.host.logs import configure_logging
 from kserve_llm.service.catalog import Catalog, guards_of
 from kserve_llm.service.generate import Service
-from kserve_llm.system.hardware import format_size
+from kserve_llm.system.hardware import format_size, return_freed_memory
 from kserve_llm.types import BLOCK_SIZE
 
 logger = logging.getLogger(__name__)
@@ -155,6 +155,7 @@ class _ServerRunner:
                 task.result()
             for service in loading:
                 if service.ready:
+                    return_freed_memory()
                     gc.freeze()  # a full collection would otherwise walk all of transformers while streams wait
                     logger.info("%s", _summary(service, url, keys.required))
             loading = [service for service in loading if not service.ready]

@@ -17,6 +17,7 @@ from kserve_llm.config import Config
 from kserve_llm.errors import GenerationFailed, InvalidRequest, Unavailable
 from kserve_llm.service.request import Constraint, Tool
 from kserve_llm.service.text.formats.plan import Enforcement, ReplyPlan
+from kserve_llm.system.hardware import return_freed_memory
 from kserve_llm.system.process import NO_THREADS, Child, frame, receive
 from kserve_llm.system.threads import SHARED, SingleFlight
 from kserve_llm.types import ModelInfo
@@ -132,6 +133,7 @@ class Constraints:
         weakref.finalize(self, process.kill)
         layout = self._tokenizer.backend_tokenizer.to_str() if self._tokenizer.is_fast else ""
         process.channels[0].send((layout, self._info.vocab_size, self._info.eos_token_ids))
+        return_freed_memory()
         return process
 
 

@@ -15,6 +15,7 @@ from kserve_llm.errors import InvalidRequest
 from kserve_llm.sampling.grammar import STACK_BYTES
 from kserve_llm.service.constraints.compiler import Compiler
 from kserve_llm.service.constraints.tools.check import misfit
+from kserve_llm.system.hardware import return_freed_memory
 from kserve_llm.system.process import Channel, attach, limit_memory
 
 _MEMORY_BYTES = 2 * 2**30
@@ -46,6 +47,7 @@ def main() -> None:
         compiler = Compiler(*setup.receive())
     except ValueError:
         compiler = None
+    return_freed_memory()
     while descriptors := socket.recv_fds(control.socket, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as end:
             if os.fork() == 0:
