@@ -69,14 +69,18 @@ def test_joined_projections_and_tied_heads(tmp_path, kind, family):
     assert largest_error(ours, reference_logprobs(wide, PROMPTS)) < 1e-4
 
 
-@pytest.mark.parametrize("kind", ["gptq-ordered", "compressed-mixed"])
+@pytest.mark.parametrize("kind", ["gptq-ordered", "compressed-mixed", "int4"])
 def test_adapters_apply_as_peft_applies_them_to_the_widened_weights(saved, kind, tmp_path):
-    small, wide = saved(kind)
+    if quantize := None if kind in WRITERS else kind:
+        small, wide = saved("awq")[1], tmp_path / "widened"
+        perplexity.widened_model(small, EngineConfig(model_id=str(small), quantize=quantize)).save_pretrained(wide)
+    else:
+        small, wide = saved(kind)
     adapter = save_adapter(wide, tmp_path, use_dora=True, spread=0.04)  # DoRA reads the base weights back
     expected = reference_logprobs(peft_model(wide, adapter), PROMPTS)
     assert mean_error(expected, reference_logprobs(wide, PROMPTS)) > 5 * ROUNDED
     for kernels, bound in (("reference", 1e-5), ("auto", ROUNDED)):
-        runner = load(small, kernels=kernels, enable_adapter_routes=True)
+        runner = load(small, kernels=kernels, quantize=quantize, enable_adapter_routes=True)
         assert mean_error(runner_logprobs(runner, PROMPTS, adapters=[install(runner, adapter)] * 3), expected) < bound
 
 

@@ -114,9 +114,7 @@ def test_conv1d_layers_and_a_head_with_a_bias(tmp_path, model_type, ends):
         assert_match(runner, model, save_all(model, tmp_path, kinds))
 
 
-@pytest.mark.parametrize(
-    "settings", [{"quantize": "int8"}, {"quantize": "int4"}, {"dtype": "bfloat16"}, {"dtype": "float16"}], ids=str
-)
+@pytest.mark.parametrize("settings", [{"quantize": "int8"}, {"dtype": "bfloat16"}, {"dtype": "float16"}], ids=str)
 def test_narrow_weights_cost_an_adapter_no_more_than_they_cost_the_base(llama, adapters, settings):
     with serving(llama, **settings) as runner:
         errors = errors_of(runner, llama, adapters)
