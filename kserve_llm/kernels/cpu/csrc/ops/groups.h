@@ -130,7 +130,7 @@ public:
             std::fill_n(totals, rows * STRIPS * STRIP, 0.f);
             for (Size piece = 0; piece < matrix.pieces(); ++piece)
                 for (Size i = 0; i < STRIPS; i += TILE_STRIPS)
-                    multiply_records(strips + i, piece, inputs + piece * op.tokens + first, rows, totals + i * STRIP);
+                    multiply_records(strips + i, piece, inputs, first, rows, totals + i * STRIP);
             for (Size i = 0; i < rows * STRIPS; ++i)
                 finish(first + i / STRIPS, strips[i % STRIPS] * STRIP, totals + i * STRIP);
         });
@@ -167,9 +167,10 @@ private:
 
     // One tile unpacks codes as it goes. Several share the unpacking, and the prefetching of the next records. Strips
     // past the end repeat the last one, and their results go unused.
-    INLINE void multiply_records(const Size* strips, Size piece, const Piece* inputs, Size rows, float* totals) const {
+    INLINE void multiply_records(const Size* strips, Size piece, const Piece* inputs, Size first, Size rows,
+                                 float* totals) const {
         Pass pass;
-        pass.runs = matrix.runs(piece), pass.pieces = inputs, pass.totals = totals;
+        pass.runs = matrix.runs(piece), pass.pieces = inputs + piece * op.tokens + first, pass.totals = totals;
         pass.pace = divide_up(matrix.record_bytes, PREFETCHES * PIECE / RUN);
         if (rows > Codes::rows) pass.pace = divide_up(pass.pace, divide_up(rows, Codes::rows));
         for (int i = 0; i < TILE_STRIPS; ++i) {
@@ -196,6 +197,8 @@ private:
             pass.codes[i] = reinterpret_cast<const char*>(unpacked[i]);
         }
         for (Size row = 0; row < rows; row += Codes::rows) {
+            for (Size at = row; piece == matrix.pieces() - 1 && at < std::min(rows, row + Codes::rows); ++at)
+                for (int i = 0; i < TILE_STRIPS; ++i) prefetch(op.out.address(first + at, strips[i] * STRIP));
             with_rows<Codes::rows>(rows - row, [&](auto count) { multiply<count(), false>(pass); });
             pass.pieces += Codes::rows, pass.totals += Codes::rows * STRIPS * STRIP;
             for (uintptr_t& ahead : pass.ahead) ahead += pass.pace * PREFETCHES * PIECE / RUN;
