@@ -94,9 +94,12 @@ def _factor(factors, outputs, PART: tl.constexpr, STRIP: tl.constexpr):
 
 @triton.jit
 def _widen_strip(codes, high_bits, factors, outputs, FORM: tl.constexpr, STRIP: tl.constexpr):
+    """The compiler merges the loads that several strips make of one word."""
     PLACE: tl.constexpr = 0 if FORM.bits == 8 else STRIP % 4 * 4  # a code stays there, which saves a shift
-    if FORM.bits < 8:
-        codes = codes >> STRIP // 4 * 16 & 15 << PLACE
+    if FORM.bits == 8:
+        codes = tl.load(codes + STRIP * 16).to(tl.int32)
+    else:
+        codes = tl.load(codes) >> STRIP // 4 * 16 & 15 << PLACE
     if high_bits is not None:
         codes |= high_bits >> STRIP * (FORM.bits - 4) + 12 - PLACE & (1 << FORM.bits) - 16 << PLACE
     if FORM.fp8:  # which older GPUs cannot convert. Its bits are those of a float32 that is 2**120 times smaller
@@ -123,10 +126,9 @@ def _widen_strips(codes, high_bits, factors, outputs, FORM: tl.constexpr, FIRST:
     if STEP == 8:
         values = _widen_strip(codes, high_bits, factors, outputs, FORM, FIRST)
     else:
-        even, odd = tl.split(codes) if FORM.bits == 8 else (codes, codes)
         values = tl.join(
-            _widen_strips(even, high_bits, factors, outputs, FORM, FIRST, STEP * 2),
-            _widen_strips(odd, high_bits, factors, outputs, FORM, FIRST + STEP, STEP * 2),
+            _widen_strips(codes, high_bits, factors, outputs, FORM, FIRST, STEP * 2),
+            _widen_strips(codes, high_bits, factors, outputs, FORM, FIRST + STEP, STEP * 2),
         )
     return values
 
@@ -135,11 +137,7 @@ def _widen_strips(codes, high_bits, factors, outputs, FORM: tl.constexpr, FIRST:
 def widen_tile(weight, output, outputs, columns, tile, FORM: tl.constexpr):
     """These outputs' weights in one tile, as float32 `[outputs, DEPTH]`."""
     first = output.to(tl.int64)[:, None] * (columns // DEPTH) + tile
-    if FORM.bits == 8:
-        codes = tl.load(weight.codes + first * DEPTH + tl.arange(0, DEPTH)[None, :]).to(tl.int32)
-        codes = tl.permute(tl.reshape(codes, [output.shape[0], 2, 2, 2, 16]), [0, 4, 1, 2, 3])
-    else:
-        codes = tl.load(weight.codes + first * 16 + tl.arange(0, 16)[None, :])
+    codes = weight.codes + first * (DEPTH if FORM.bits == 8 else 16) + tl.arange(0, 16)[None, :]
     high_bits = None
     if weight.high_bits is not None:
         high_bits = tl.load(weight.high_bits + first * 16 + tl.arange(0, 16)[None, :]).to(tl.int32) << 16
