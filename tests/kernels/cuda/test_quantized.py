@@ -3,6 +3,9 @@
 import pytest
 import torch
 
+from kserve_llm.config import EngineConfig
+from kserve_llm.models.ranks import Rank
+from kserve_llm.runtime.loader import Loader
 from tests.gpu import quantized_checks as checks
 from tests.gpu.checks import unchecked
 from tests.support.grouped import KINDS, random_grouped
@@ -82,3 +85,17 @@ def test_a_layer_stays_packed_and_states_its_scratch(kind, unchecked_layers):
                 layer(x[:rows], out[:rows])
         stated = layer.scratch_bytes(301, torch.float16)
         assert stated / 2 < gpu.peak - gpu.allocated < stated + slack
+
+
+def test_the_loader_leaves_room_for_the_scratch(tiny_model, unchecked_layers, monkeypatch):
+    sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "max_model_len": 32}
+    config = EngineConfig(model_id=str(tiny_model), device="cuda", dtype="float16", quantize="fp8", **sizes)
+    monkeypatch.setattr("torch.testing.assert_close", lambda *_, **__: None)
+    with pretend_gpu(runs_kernels=False):
+        loader = Loader(config, Rank(), print)
+        network, spare = loader.read_network(), []
+        for row_bytes in (0, 0, 2**20):  # the first step leaves the decoder's buffers behind
+            stated = "kserve_llm.kernels.cuda.fp8.Fp8Linear.scratch_bytes"
+            monkeypatch.setattr(stated, lambda _, rows, dtype, row_bytes=row_bytes: rows * row_bytes)
+            spare.append(loader._spare_after_a_step(network, None))
+    assert spare[1] - spare[2] == pytest.approx(8 * 2**20, rel=0.01)
