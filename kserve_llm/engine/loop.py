@@ -49,7 +49,7 @@ class Engine:
         self.info = info = runner.info
         self._stats = Stats()
         self._cache = CacheManager(info, self._release)
-        self._draft_model = runner.local.draft and DraftModel(runner.local.draft, info, self._cache)
+        self._draft_model = DraftModel(runner.local.draft, info, self._cache) if runner.local.draft else None
         self.scheduler = Scheduler(info, self._stats, self._cache, self._draft_model)
         self.config = config
         self._run_ahead = self._cache.paged and (info.device != "cpu" if run_ahead is None else run_ahead)

@@ -114,7 +114,7 @@ class GroupedWeight:
         def factor(floats: Tensor, integers: Tensor | None) -> Tensor:
             return spread(floats, self.span) * (1 if integers is None else spread(integers, self.group))
 
-        values = unpack_codes(self.codes, self.bits).float().unflatten(1, (-1, 16))
+        values: Tensor = unpack_codes(self.codes, self.bits).float().unflatten(1, (-1, 16))
         values -= self.zero if self.zeros is None else spread(self.zeros, self.group)
         values *= factor(self.scales, self.sub_scales)
         if self.mins is not None:

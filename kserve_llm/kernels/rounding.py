@@ -72,7 +72,7 @@ def to_fp8(floats: Tensor) -> GroupedWeight:
 
 def _in_groups(floats: Tensor, group: int) -> Tensor:
     padding = -floats.shape[1] % group
-    return (F.pad(floats, (0, padding)) if padding else floats).unflatten(1, (-1, group))
+    return torch.unflatten(F.pad(floats, (0, padding)) if padding else floats, 1, (-1, group))
 
 
 def _nearest(values: Tensor, step: Tensor, least: int, most: int) -> Tensor:

@@ -69,7 +69,7 @@ class PackedGroups(NativeLinear):
 def _by_strip(tensor: Tensor) -> Tensor:
     """[strips, 16 outputs, ...], padded with zeros."""
     padding = -len(tensor) % _STRIP
-    return (F.pad(tensor, (0, 0, 0, padding)) if padding else tensor).unflatten(0, (-1, _STRIP))
+    return torch.unflatten(F.pad(tensor, (0, 0, 0, padding)) if padding else tensor, 0, (-1, _STRIP))
 
 
 def _kind_and_codes(weight: GroupedWeight) -> tuple[int, Tensor]:

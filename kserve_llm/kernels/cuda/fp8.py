@@ -60,7 +60,7 @@ class Fp8Linear(TritonGroupedLinear):
         if dtype != self.dtype:
             return super().scratch_bytes(rows, dtype)
         row = self.columns + len(self._scales) * 4 + self.out_features * dtype.itemsize
-        return cdiv(rows, self._row_step) * self._row_step * row
+        return int(cdiv(rows, self._row_step)) * self._row_step * row
 
     def __call__(self, x: Tensor, out: Tensor) -> None:
         if out.dtype != self.dtype:

@@ -118,7 +118,7 @@ class TritonGroupedLinear(Linear):
         self._largest_tile = _MANY_ON_HOPPER if _is_hopper(device) else _MANY
 
     def scratch_bytes(self, rows: int, dtype: torch.dtype) -> int:
-        partial = (self._pieces > 1) * self._pieces * min(rows, _SOME.rows) * self.out_features * 4
+        partial: int = (self._pieces > 1) * self._pieces * min(rows, _SOME.rows) * self.out_features * 4
         return partial + (self._order is not None) * rows * self.columns * self.dtype.itemsize
 
     def __call__(self, x: Tensor, out: Tensor) -> None:

@@ -55,7 +55,8 @@ class Packed(NamedTuple):
 
 def repack(weight: GroupedWeight, columns: int, device: torch.device) -> tuple[Packed, Form]:
     """Rows are padded to `columns`, which is a whole number of tiles."""
-    parts, pieces = {}, []
+    parts = {}
+    pieces: list[Tensor] = []
     for name in Form._fields[4:]:  # the widest come first, so that none straddles two words
         if (part := getattr(weight, name)) is not None:
             span = weight.span if name in ("scales", "mins") else weight.group

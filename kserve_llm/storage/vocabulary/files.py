@@ -121,7 +121,7 @@ def _parse(raw: bytes) -> Any:
 
     try:
         SentencePieceProcessor().LoadFromSerializedProto(raw)  # which checks the pieces and the normalizer's table
-        model = sentencepiece_model_pb2.ModelProto.FromString(raw)
+        model = sentencepiece_model_pb2.ModelProto.FromString(raw)  # type: ignore[attr-defined]
     except Exception:
         model = None
     if model is None or not model.HasField("normalizer_spec"):  # that comes last
