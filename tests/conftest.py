@@ -83,7 +83,7 @@ def adapter(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def kits(tmp_path_factory):
-    from tests.support.grammars import Kit
+    from tests.support.text.grammars import Kit
 
     return {markers: Kit(tmp_path_factory.mktemp(markers), markers) for markers in ("text", "added", "special")}
 

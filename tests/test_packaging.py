@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support.cpu_kernels import NATIVE
+from tests.kernels.cpu.kit import NATIVE
 from tests.support.server import serve
 from tests.support.shared import ROOT
 

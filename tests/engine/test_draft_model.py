@@ -18,8 +18,8 @@ from kserve_llm.types import BLOCK_SIZE
 from tests.engine.test_isolation import exact_engine, random_job
 from tests.gpu.sampler_checks import assert_alike
 from tests.support.adapters import install, save_adapter
+from tests.support.checkpoints.gguf_files import Source
 from tests.support.engine import finish, job, load_engine, tokens_of
-from tests.support.gguf_files import Source
 from tests.support.pretend import pretend_gpu
 from tests.support.server import SMOL, serve
 from tests.support.tiny import save_tiny_model

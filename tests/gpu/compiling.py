@@ -12,7 +12,7 @@ from kserve_llm.kernels.base import FP8, AttentionSpec
 from kserve_llm.kernels.weight import Weight
 from kserve_llm.runtime.runner import LocalRunner
 from tests.gpu.checks import OPERATIONS, unchecked
-from tests.support.grouped import random_grouped
+from tests.support.checkpoints.grouped import random_grouped
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from kserve_llm.kernels import check as trials
 from kserve_llm.kernels.base import FP8
 from kserve_llm.kernels.groups import GroupedWeight
 from tests.gpu.checks import ints, rows_multiplied_alike, unchecked
-from tests.support.grouped import random_grouped, random_grouped_with_values
+from tests.support.checkpoints.grouped import random_grouped, random_grouped_with_values
 
 
 def _triton_layer(kernels, weight, bias=None):

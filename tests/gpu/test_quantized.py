@@ -5,7 +5,7 @@ import torch
 
 from tests.gpu import quantized_checks as checks
 from tests.gpu.checks import GPU, skip_without_fp8, the_engine_generates_the_references_tokens
-from tests.support.grouped import KINDS
+from tests.support.checkpoints.grouped import KINDS
 
 pytestmark = pytest.mark.gpu
 

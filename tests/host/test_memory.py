@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from tests.support.gguf_files import Source
+from tests.support.checkpoints.gguf_files import Source
 from tests.support.server import serve, wait_for
 
 

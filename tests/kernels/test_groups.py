@@ -8,7 +8,7 @@ import torch
 from kserve_llm.kernels.groups import RUN, GroupedWeight, pack_codes, unpack_codes
 from kserve_llm.kernels.reference import Kernels, StackedLinear
 from kserve_llm.kernels.weight import Weight, join
-from tests.support.grouped import KINDS, random_grouped, random_grouped_with_values
+from tests.support.checkpoints.grouped import KINDS, random_grouped, random_grouped_with_values
 
 CPU = torch.device("cpu")
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.kernels.cpu.kit import NATIVE
 from tests.kubernetes.programs import run
-from tests.support.cpu_kernels import NATIVE
 from tests.support.server import serve
 from tests.support.shared import ROOT
 

@@ -4,8 +4,8 @@ import pytest
 
 from kserve_llm.service.request import Tool
 from kserve_llm.service.text.formats.plan import Stage
-from tests.support.formats import encode
-from tests.support.grammars import Kit, allowed
+from tests.support.text.formats import encode
+from tests.support.text.grammars import Kit, allowed
 from tests.support.tiny import EOS
 
 

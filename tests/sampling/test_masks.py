@@ -11,7 +11,7 @@ from kserve_llm.sampling import grammar
 from kserve_llm.service.request import Tool
 from kserve_llm.service.text.formats.plan import Stage
 from kserve_llm.types import GrammarSpec
-from tests.support.grammars import ENDS, MARKERS, Kit, allowed
+from tests.support.text.grammars import ENDS, MARKERS, Kit, allowed
 from tests.support.tiny import EOS
 
 

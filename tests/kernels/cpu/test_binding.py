@@ -15,7 +15,7 @@ from kserve_llm.kernels.cpu import native
 from kserve_llm.kernels.cpu.arena import Arena
 from kserve_llm.kernels.reference import Kernels
 from kserve_llm.kernels.weight import Weight
-from tests.support.cpu_kernels import (
+from tests.kernels.cpu.kit import (
     each_backend,
     each_dtype,
     ints,

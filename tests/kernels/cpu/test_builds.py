@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cpu_kernels import BUILDS_VARIABLE, NATIVE
+from tests.kernels.cpu.kit import BUILDS_VARIABLE, NATIVE
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800), pytest.mark.skipif(not NATIVE, reason="no C++ kernels")]
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from kserve_llm.kernels.groups import GroupedWeight
-from tests.support.cpu_kernels import each_backend, gaps_are_untouched, load, same_bits, strided, threads
-from tests.support.grouped import KINDS, random_grouped, random_grouped_with_values
+from tests.kernels.cpu.kit import each_backend, gaps_are_untouched, load, same_bits, strided, threads
+from tests.support.checkpoints.grouped import KINDS, random_grouped, random_grouped_with_values
 
 pytestmark = each_backend
 each_kind = pytest.mark.parametrize("kind", KINDS)

@@ -14,7 +14,7 @@ from kserve_llm.kernels import select
 from kserve_llm.kernels.cpu.backend import CpuKernels
 from kserve_llm.kernels.cpu.native import Op
 from kserve_llm.kernels.weight import FORMATS, Format
-from tests.support.cpu_kernels import NATIVE, load
+from tests.kernels.cpu.kit import NATIVE, load
 
 pytestmark = pytest.mark.skipif(not NATIVE, reason="no C++ kernels")
 PLAINEST = "neon" if "neon" in NATIVE else "avx2"

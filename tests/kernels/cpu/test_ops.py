@@ -10,7 +10,7 @@ from kserve_llm.kernels.base import AttentionSpec, LowRankWeights
 from kserve_llm.kernels.reference import Kernels
 from kserve_llm.kernels.weight import FLOAT, INT8, Weight
 from kserve_llm.types import BLOCK_SIZE
-from tests.support.cpu_kernels import (
+from tests.kernels.cpu.kit import (
     EMULATED,
     each_backend,
     each_dtype,

@@ -8,7 +8,7 @@ from kserve_llm.models.ranks import Rank
 from kserve_llm.runtime.loader import Loader
 from tests.gpu import quantized_checks as checks
 from tests.gpu.checks import unchecked
-from tests.support.grouped import KINDS, random_grouped
+from tests.support.checkpoints.grouped import KINDS, random_grouped
 from tests.support.pretend import pretend_gpu
 
 pytest.importorskip("triton")

@@ -14,8 +14,8 @@ import torch
 from kserve_llm.errors import StartupError
 from kserve_llm.kernels.select import select_kernels
 from tests.gpu import checks, compiling, quantized_checks
+from tests.support.checkpoints.grouped import KINDS
 from tests.support.engine import job, load_engine
-from tests.support.grouped import KINDS
 from tests.support.interpreter import quicken_interpreter
 
 pytest.importorskip("triton")

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from benchmarks.perplexity import TEXT, engine_perplexity
 from kserve_llm.errors import StartupError
-from tests.support.families import save_family
+from tests.support.checkpoints.families import save_family
 from tests.support.runner import largest_error, load, random_prompts, reference_logprobs, runner_logprobs
 from tests.support.server import SMOL
 

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from kserve_llm.kernels.cpu import native
 from kserve_llm.models.fused import families
-from tests.support.families import FAMILIES, disturb, save_family
+from tests.support.checkpoints.families import FAMILIES, disturb, save_family
 from tests.support.runner import largest_error, load, random_prompts, reference_logprobs, runner_logprobs
 from tests.support.tiny import save_tiny_model
 

@@ -17,8 +17,8 @@ from kserve_llm.models.ranks import Rank
 from kserve_llm.runtime.loader import Loader
 from tests.support import runner as support
 from tests.support.adapters import install, peft_model, save_adapter
+from tests.support.checkpoints.quantized import write_compressed
 from tests.support.engine import job, load_engine
-from tests.support.quantized import write_compressed
 from tests.support.runner import largest_error, random_prompts, reference_logprobs, runner_logprobs
 from tests.support.tiny import save_tiny_model
 

@@ -19,8 +19,8 @@ from kserve_llm.models.ranks import Rank
 from kserve_llm.models.weights.select import open_checkpoint
 from kserve_llm.runtime.loader import Loader
 from tests.support.adapters import install, peft_model, save_adapter
+from tests.support.checkpoints.quantized import LEFT_OUT, WRITERS, edit_scheme, edit_weights, save_quantized
 from tests.support.engine import job, load_engine
-from tests.support.quantized import LEFT_OUT, WRITERS, edit_scheme, edit_weights, save_quantized
 from tests.support.runner import largest_error, load, random_prompts, reference_logprobs, runner_logprobs
 
 PROMPTS = random_prompts([40, 1, 19])

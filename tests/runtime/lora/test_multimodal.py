@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from kserve_llm.errors import InvalidRequest
 from tests.support.adapters import WEIGHTS, edit_config, install
-from tests.support.families import save_family
+from tests.support.checkpoints.families import save_family
 from tests.support.runner import largest_error, load, random_prompts, reference_logprobs, runner_logprobs
 
 # The shape of Unsloth's: a tower, a kind of block and a layer, or a layer of a model that has no towers.

@@ -11,8 +11,8 @@ from peft.tuners.tuners_utils import check_target_module_exists
 
 from kserve_llm.runtime.lora.changes import is_target
 from tests.support.adapters import adapter_spec, install, peft_model, save_adapter
+from tests.support.checkpoints.families import disturb, save_family
 from tests.support.engine import job, load_engine
-from tests.support.families import disturb, save_family
 from tests.support.runner import largest_error, load, random_prompts, reference_logprobs, runner_logprobs
 from tests.support.tiny import save_tiny_model
 

@@ -11,8 +11,8 @@ import torch
 
 from kserve_llm.errors import StartupError
 from tests.support.adapters import adapter_spec, install, save_adapter, save_variant
+from tests.support.checkpoints.families import save_family
 from tests.support.engine import job, load_engine
-from tests.support.families import save_family
 from tests.support.runner import largest_error, load, make_batch, random_prompts, runner_logprobs
 from tests.support.server import wait_for
 from tests.support.shared import ROOT

@@ -15,8 +15,8 @@ from kserve_llm.service.constraints.cache import Constraints
 from kserve_llm.service.request import Chat, Constraint, Tool
 from kserve_llm.service.text.formats.families import FORMATS
 from kserve_llm.service.text.formats.plan import ReplyPlan, plan_tools
-from tests.support.grammars import ENDS
 from tests.support.server import wait_for
+from tests.support.text.grammars import ENDS
 
 # Each pair of patterns is checked for overlap.
 SLOW = Constraint("json", {"patternProperties": {f"^[a-z]*x{n}y$": {} for n in range(10000)}}, "slow")

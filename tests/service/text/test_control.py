@@ -11,8 +11,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.tokenization_python import PythonBackend
 
 from kserve_llm.service.request import Message, Tool, ToolCall
-from tests.support.prompts import byte_tokenizer, encode, prompts_for
 from tests.support.server import SMOL
+from tests.support.text.prompts import byte_tokenizer, encode, prompts_for
 from tests.support.tiny import tiny_tokenizer
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.service.request import Message, Tool, ToolCall
-from tests.support.prompts import encode, prompts_for
 from tests.support.shared import shared_file
+from tests.support.text.prompts import encode, prompts_for
 
 WEATHER = Tool("weather", "Tells the weather", {"type": "object", "properties": {"city": {"type": "string"}}})
 CALLS = [ToolCall(f"call_{city}", "weather", f'{{"city": "{city}"}}') for city in ("Oslo", "Köln")]

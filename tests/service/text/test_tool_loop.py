@@ -8,9 +8,9 @@ import pytest
 
 from kserve_llm.service.request import Message, Tool, ToolCall
 from tests.service.text.test_templates import refuse, template
-from tests.support.prompts import encode, prompts_for
 from tests.support.server import PLUGINS, serve
 from tests.support.shared import shared_file
+from tests.support.text.prompts import encode, prompts_for
 from tests.support.tiny import save_tiny_model, tiny_tokenizer
 
 SCHEMA = {"type": "object", "properties": {"line": {"type": "integer"}, "path": {"type": "string"}}}

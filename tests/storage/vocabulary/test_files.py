@@ -13,7 +13,7 @@ from tiktoken_ext import openai_public
 from kserve_llm.errors import StartupError
 from kserve_llm.storage.tokenizer import read_tokenizer
 from kserve_llm.storage.vocabulary.byte_level import SPELLING
-from tests.support.vocabularies import assert_serves, texts, train_sentencepiece
+from tests.support.checkpoints.vocabularies import assert_serves, texts, train_sentencepiece
 
 SENTENCEPIECE = {
     "llama": {},

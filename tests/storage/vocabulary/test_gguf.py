@@ -14,8 +14,8 @@ from kserve_llm.errors import StartupError
 from kserve_llm.service.text.formats.choose import choose_format
 from kserve_llm.storage.tokenizer import read_tokenizer, tokenizer_eos_ids
 from kserve_llm.storage.vocabulary.byte_level import RULES, SPELLING, Rule, byte_level
+from tests.support.checkpoints.vocabularies import assert_serves, texts, train_sentencepiece
 from tests.support.server import SMOL
-from tests.support.vocabularies import assert_serves, texts, train_sentencepiece
 
 NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5
 BYTES = [SPELLING[byte] for byte in range(256)]

@@ -1,4 +1,4 @@
-// Calls a kernel library for tests/support/emulator.py. The argument is the descriptor of the memory that they share.
+// Calls a kernel library for tests/kernels/cpu/emulator.py. The argument is the descriptor of the memory that they share.
 // A request is four words: 0 and the arguments of `packed_bytes`, or 1 and those of `run_tape`. A reply is a line.
 #include <sys/mman.h>
 #include <unistd.h>

@@ -11,8 +11,8 @@ import torch
 from kserve_llm.models.weights.gguf.config import read_config
 from tests.kubernetes.programs import run
 from tests.support.adapters import install, save_adapter
-from tests.support.families import save_family
-from tests.support.gguf_files import Source
+from tests.support.checkpoints.families import save_family
+from tests.support.checkpoints.gguf_files import Source
 from tests.support.runner import largest_error, load, random_prompts, reference_logprobs, runner_logprobs
 from tests.support.server import serve
 from tests.support.tiny import EOS, SECOND_EOS, tiny_tokenizer

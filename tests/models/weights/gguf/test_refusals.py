@@ -13,7 +13,7 @@ from kserve_llm.models.config import read_config
 from kserve_llm.models.fused.rope import NotFused
 from kserve_llm.models.weights.select import open_checkpoint
 from kserve_llm.storage.gguf import read_header
-from tests.support.gguf_files import Source
+from tests.support.checkpoints.gguf_files import Source
 from tests.support.runner import load
 
 

@@ -11,8 +11,8 @@ from kserve_llm.service.constraints.schema import as_arguments, parse_schema
 from kserve_llm.service.constraints.tools.check import misfit
 from kserve_llm.service.request import Constraint, Tool
 from kserve_llm.service.text.formats.reader import ReplyReader
-from tests.support.formats import encode, read, tokens_of, tool
 from tests.support.shared import shared_file
+from tests.support.text.formats import encode, read, tokens_of, tool
 
 NOTATIONS = pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "glm", "gemma4", "lfm2"])
 PATCH = """

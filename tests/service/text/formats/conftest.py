@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.grammars import Kit
+from tests.support.text.grammars import Kit
 from tests.support.tiny import EOS
 
 

@@ -7,8 +7,8 @@ from kserve_llm.service.request import Chat, Token
 from kserve_llm.service.text.formats.choose import choose_format
 from kserve_llm.service.text.formats.plan import ReplyPlan, plan_tools
 from kserve_llm.service.text.formats.response_template import TemplateReader
-from tests.support.formats import Read, admits_what_the_template_writes, read, tool
 from tests.support.shared import shared_file
+from tests.support.text.formats import Read, admits_what_the_template_writes, read, tool
 from tests.support.tiny import CHAT_TEMPLATE, tiny_tokenizer
 
 TOOLS = [tool("clock", ["city"], city="string", hours="integer")]

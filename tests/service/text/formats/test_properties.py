@@ -10,8 +10,8 @@ import pytest
 from kserve_llm.service.request import Tool
 from kserve_llm.service.text.formats.plan import Stage
 from kserve_llm.service.text.formats.reader import ReplyReader
-from tests.support.formats import FAMILIES, bytewise, encode, joined, read, tokens_of, tool
-from tests.support.grammars import allowed
+from tests.support.text.formats import FAMILIES, bytewise, encode, joined, read, tokens_of, tool
+from tests.support.text.grammars import allowed
 
 TREE = {"type": "object", "properties": {"leaf": {"enum": [1, "a", None]}, "more": {"$ref": "#/$defs/tree"}}}
 TOOLS = [

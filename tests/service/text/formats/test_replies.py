@@ -7,7 +7,7 @@ import pytest
 from kserve_llm.service.request import Chat, Message, Token, Tool
 from kserve_llm.service.text.formats.plan import Stage, plan_reply
 from kserve_llm.service.text.formats.reader import ReplyReader
-from tests.support.formats import FAMILIES, Read, encode, enforced_and_read, read, tokens_of, tool
+from tests.support.text.formats import FAMILIES, Read, encode, enforced_and_read, read, tokens_of, tool
 
 TOOLS = [tool("get", ["text"], text="string", n="integer"), tool("get_all", on=["boolean", "null"]), Tool("ping")]
 GET, PING = ("get", {"text": "}</a>", "n": 2}), ("ping", {})

@@ -3,7 +3,7 @@
 import pytest
 
 from kserve_llm.service.request import Tool
-from tests.support.formats import FAMILIES, enforced_and_read
+from tests.support.text.formats import FAMILIES, enforced_and_read
 
 PERSON = {"type": "object", "properties": {"age": {"type": "integer"}}, "additionalProperties": True}
 DATES = {name: {"type": "string", "format": name} for name in ("date", "date-time")}

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.families import save_family
+from tests.support.checkpoints.families import save_family
 
 SHAPE = {"hidden_size": 128, "intermediate_size": 192, "initializer_range": 0.08}
 LEFT_OUT = "model.layers.1.self_attn.k_proj"  # so that one joined layer holds both floats and codes

@@ -11,7 +11,7 @@ from kserve_llm.service.request import Constraint
 from kserve_llm.service.text.detokenize import describe
 from kserve_llm.service.text.vocabulary import Vocabulary
 from kserve_llm.storage.tokenizer import read_tokenizer
-from tests.support.grammars import allowed
+from tests.support.text.grammars import allowed
 
 _PARTS = [
     " ",

@@ -13,7 +13,7 @@ from kserve_llm.service.text.detokenize import Detokenizer
 from kserve_llm.service.text.formats.families import FORMATS
 from kserve_llm.service.text.formats.reader import ReplyReader
 from kserve_llm.service.text.vocabulary import Vocabulary
-from tests.support.grammars import MARKERS
+from tests.support.text.grammars import MARKERS
 
 FAMILIES = [name for name, row in FORMATS.items() if row.calls]
 _TURN_ENDS = ["<|im_end|>", "<|eot_id|>", "<|call|>", "<turn|>", "<|tool_response>", "<｜end▁of▁sentence｜>"]

@@ -14,7 +14,7 @@ from kserve_llm.kernels.base import Layout, Segments
 from kserve_llm.kernels.cpu.backend import CpuKernels
 from kserve_llm.kernels.cpu.native import Library
 from kserve_llm.types import BLOCK_SIZE
-from tests.support.emulator import EmulatedLibrary
+from tests.kernels.cpu.emulator import EmulatedLibrary
 
 # The slow tests run the others again on special builds, which they name here as `name=path`.
 # The path is that of a library, or of a script that emulates one.
