@@ -105,7 +105,7 @@ class TritonGroupedLinear(Linear):
     def __init__(self, kernels: Kernels, weight: GroupedWeight, bias: Tensor | None) -> None:
         self.kernels, self.dtype, self.format, device = kernels, kernels.dtype, format_of(weight), kernels.device
         self.out_features, self.in_features = weight.shape
-        self.columns = columns = cdiv(weight.columns, DEPTH.value) * DEPTH.value
+        self.columns = columns = int(cdiv(weight.columns, DEPTH.value)) * int(DEPTH.value)
         self._weight, self._form = repack(weight, columns, device)
         self._order = weight.order
         if weight.order is not None:
