@@ -19,7 +19,11 @@ from benchmarks.support.workloads import WORKLOADS, Workload
 OURS = "kserve-llm"
 # The best of the flags that were tried, for each workload.
 LLAMA_FLAGS = {"single": "-fa off", "busy": "-fa on --kv-unified", "long": "", "shared": "", "mixed": ""}
-QUANTIZED_LLAMA_FLAGS = {"single": "-np 1 -c 4096", "busy": "-np 16 -c 8192", "long": "-np 1 -c 4096"}
+QUANTIZED_LLAMA_FLAGS = {
+    "single": "-np 1 -c 4096 -fa off",
+    "busy": "-np 16 -c 8192 -fa on --kv-unified",
+    "long": "-np 1 -c 4096 -fa off",
+}
 # SmolLM2-360M in bf16: the layers' weights, the head's, and attention's operations and bytes for each key.
 BODY, HEAD, FLOPS_A_KEY, BYTES_A_KEY = 314.6e6, 47.2e6, 4 * 960 * 32, 2 * 320 * 32 * 2
 
