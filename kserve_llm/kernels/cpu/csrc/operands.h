@@ -36,6 +36,26 @@ struct Rows {
     }
 };
 
+// A row of output for each id, from the weights that a matrix has for that id.
+struct Lookup {
+    const void* ids;
+    Size id_bytes, tokens;
+    Rows out;
+
+    // `unpack(id, values)` leaves the weights at the start of the thread's own scratch memory.
+    template <class Unpack>
+    void run(Worker& worker, Size outputs, Size inputs, Unpack unpack) const {
+        worker.share(tokens, [&](Size token) {
+            const Size id =
+                id_bytes == 4 ? static_cast<const int32_t*>(ids)[token] : static_cast<const Size*>(ids)[token];
+            if (id < 0 || id >= outputs) return worker.fail("an id lies outside the weights");
+            float* values = reinterpret_cast<float*>(worker.own);
+            unpack(id, values);
+            out.set(token, 0, inputs, values);
+        });
+    }
+};
+
 struct Segments {
     const int32_t* starts;
     Size sequences, tokens;

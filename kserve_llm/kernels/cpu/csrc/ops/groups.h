@@ -276,20 +276,13 @@ inline void GroupedLinear::run(Worker& worker) const {
 // Reads outputs' weights back, for an embedding.
 struct GroupedUnpack {
     GroupedMatrix matrix;
-    const void* ids;
-    Size id_bytes, tokens;
-    Rows out;
+    Lookup lookup;
 
     Scratch scratch() const { return {0, matrix.inputs * Size(sizeof(float))}; }
 
     void run(Worker& worker) const {
-        worker.share(tokens, [&](Size token) {
-            const Size id =
-                id_bytes == 4 ? static_cast<const int32_t*>(ids)[token] : static_cast<const Size*>(ids)[token];
-            if (id < 0 || id >= matrix.outputs) return worker.fail("an id lies outside the weights");
-            float* values = reinterpret_cast<float*>(worker.own);
+        lookup.run(worker, matrix.outputs, matrix.inputs, [&](Size id, float* values) {
             with_codes(matrix.kind, [&](auto codes) { unpack<decltype(codes)>(id, values); });
-            out.set(token, 0, matrix.inputs, values);
         });
     }
 

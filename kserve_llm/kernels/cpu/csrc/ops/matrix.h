@@ -86,21 +86,14 @@ struct Pack {
 // Reads columns back, for a tied embedding.
 struct Unpack {
     Matrix matrix;
-    const void* ids;
-    Size id_bytes, tokens;
-    Rows out;
+    Lookup lookup;
 
     Scratch scratch() const { return column_scratch(matrix); }
 
     void run(Worker& worker) const {
-        worker.share(tokens, [&](Size token) {
-            const Size id =
-                id_bytes == 4 ? static_cast<const int32_t*>(ids)[token] : static_cast<const Size*>(ids)[token];
-            if (id < 0 || id >= matrix.outputs) return worker.fail("an id lies outside the weights");
-            float* values = reinterpret_cast<float*>(worker.own);
+        lookup.run(worker, matrix.outputs, matrix.inputs, [&](Size id, float* values) {
             with_layer_format(matrix.format,
                               [&](auto format) { unpack_column(Packed<decltype(format)>{matrix}, id, values); });
-            out.set(token, 0, matrix.inputs, values);
         });
     }
 
