@@ -81,7 +81,7 @@ def test_every_route_but_the_probes_needs_a_key(server):
     opened = set()
     with httpx.Client(base_url=server.url, headers={"authorization": "Bearer wrong"}) as client:
         for method, template in routes:
-            path = template.replace(":path", "").format(name="tiny", model="tiny", version=7, tenant="t")
+            path = template.replace(":path", "").format(name="tiny", model="tiny", version=7, tenant="t", id="r")
             if client.request(method, path).status_code != 401:
                 opened.add(f"{method} {path}")
     probes = ["/", "/health", "/ping", "/metrics", "/v2/health/live", "/v2/health/ready", "/playground"]
@@ -227,7 +227,8 @@ def test_no_refusal_has_fastapis_shape(client, method, path, status, allow):
 def test_a_full_queue_is_a_429_and_leaving_frees_everything(server, client, stub):
     cancelled = 'kserve_llm_finished_sequences_total{finish_reason="cancelled"'
     before, cancelled_before = server.metric("kserve_llm_generated_tokens_total"), server.metric(cancelled)
-    left_before = server.log().count('"client_left": true')
+    overloaded = 'kserve_llm_errors_total{error_type="overloaded"'
+    left_before, overloaded_before = server.log().count('"client_left": true'), server.metric(overloaded)
     with contextlib.ExitStack() as stack:
         for count, route in enumerate(["generate", "generate_stream"] * 2, 1):
             stack.enter_context(raw_connection(server)).sendall(raw_request(f"/v2/models/tiny/{route}", body(**LONG)))
@@ -238,7 +239,7 @@ def test_a_full_queue_is_a_429_and_leaving_frees_everything(server, client, stub
     wait_until_idle(server)
     assert server.metric("kserve_llm_generated_tokens_total") - before < LONG["max_tokens"]
     assert server.metric(cancelled) - cancelled_before == 4
-    assert server.metric('kserve_llm_errors_total{error_type="overloaded"') == 2
+    assert server.metric(overloaded) - overloaded_before == 2
     wait_for(lambda: server.log().count('"client_left": true') - left_before == 4, "each to be logged")
 
 

@@ -70,4 +70,4 @@ def test_mxfp4_is_widened_in_place_of_its_kernel(tmp_path, downloads, caplog):
         (logprobs,) = runner_logprobs(load(folder, **ON_A_GPU), random_prompts([9]))
     assert logprobs.isfinite().all()
     assert not downloads.called
-    assert "The mxfp4 weights are widened" in caplog.text
+    assert "THE WEIGHTS ARE WIDENED to --dtype: transformers cannot multiply mxfp4" in caplog.text
