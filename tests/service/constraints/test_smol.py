@@ -82,6 +82,7 @@ def test_replies_to_real_schemas_validate(smol_server, stride):
 @pytest.mark.slow
 def test_the_benchmark_runs(smol_server):
     command = [sys.executable, "-m", "benchmarks.constrained", smol_server.url, "smol", "--rounds=1", "--tokens=16"]
+    command.append("--patterns=100")  # so that a busy machine compiles it within --constraint_timeout
     throughput, slow = map(json.loads, subprocess.check_output(command, cwd=ROOT).splitlines())
     assert throughput["throughput"]["ratio_of_medians"] > 0
     assert slow["slow_compile"].keys() == {"quiet", "compiling", "busy_core"}

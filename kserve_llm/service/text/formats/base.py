@@ -49,7 +49,10 @@ class Notation:
         inner = self.nested or self
         if isinstance(value, dict):
             before, after = map(_usual, self.keys[0])
-            members = [f"{before}{key}{after}{self._member(item)}" for key, item in value.items()]
+            keys = [json.dumps(key, ensure_ascii=False)[1:-1] if before == '"' else key for key in value]
+            members = [
+                f"{before}{key}{after}{self._member(item)}" for key, item in zip(keys, value.values(), strict=True)
+            ]
             return _usual(self.open) + _usual(self.comma).join(members) + _usual(self.close)
         if isinstance(value, list):
             return f"[{_usual(inner.comma).join(map(inner.write, value))}]"

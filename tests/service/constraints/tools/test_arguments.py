@@ -182,6 +182,16 @@ def test_a_custom_tools_input_follows_its_grammar(kit, name):
         custom("lark", "start: missing")
 
 
+@pytest.mark.parametrize("name", ["hermes", "glm"])
+def test_a_key_may_hold_a_backslash(kit, name):
+    names = {"type": "object", "additionalProperties": True}
+    beside = names | {"properties": {"a\\b": {"type": "integer"}}}
+    caller = Caller(kit, name, tool("f", [], names=names, beside=beside))
+    assert caller.admits({"names": {"Vendor\\Namespace\\": "src\\"}})
+    assert caller.admits({"beside": {"a\\b": 1}})
+    assert not caller.admits({"beside": {"a\\b": "text"}})
+
+
 def shuffled(value, rng):
     if isinstance(value, dict):
         return {key: shuffled(value[key], rng) for key in rng.sample(list(value), len(value))}
