@@ -48,6 +48,14 @@ class ProcessorSpec:
     arguments: Mapping[str, Any] = field(default_factory=dict)
 
 
+class Share(NamedTuple):
+    """A request's claim on the engine. Tenants share it by weight, and a tenant's requests by priority."""
+
+    tenant: str = ""
+    weight: float = 1.0  # the tenant's, above 0
+    priority: int = 0  # lower is more urgent
+
+
 @dataclass(frozen=True, slots=True)
 class Job:
     """One sequence to generate. It is valid: tokenized, within limits, its adapter resident."""
@@ -62,6 +70,7 @@ class Job:
     cache_salt: str = ""
     eos_token_ids: frozenset[int] | None = None  # an adapter's own, in place of the model's
     bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the reply must not hold
+    share: Share = Share()
 
 
 class ScoredToken(NamedTuple):
