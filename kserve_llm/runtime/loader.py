@@ -14,10 +14,11 @@ from kserve_llm.kernels.sampling import sampler_bytes
 from kserve_llm.kernels.select import select_kernels
 from kserve_llm.kernels.weight import FORMATS, Format
 from kserve_llm.models import config as model_config
-from kserve_llm.models.fused.decoder import Decoder
+from kserve_llm.models.fused.decoder import Decoder, fused_bytes
 from kserve_llm.models.fused.families import Architecture
-from kserve_llm.models.fused.reader import LayerReader, fused_bytes
+from kserve_llm.models.fused.reader import LayerReader
 from kserve_llm.models.fused.rope import NotFused
+from kserve_llm.models.fused.sizer import Sizer
 from kserve_llm.models.network import Network
 from kserve_llm.models.ranks import Rank
 from kserve_llm.models.weights.checkpoint import RandomWeights
@@ -210,7 +211,7 @@ class Loader:
         if self._stored_quantization:  # no other format can be chosen, so none saves memory
             format = self._format
         if self._architecture:
-            return fused_bytes(self._architecture, self._checkpoint, format, self._dtype, self.rank.count)
+            return fused_bytes(Sizer(self._architecture, self._checkpoint, format, self._dtype, self.rank.count))
         from kserve_llm.models.hf.general import general_bytes, stays_quantized
 
         if stays_quantized(self._hf_config, self.config):

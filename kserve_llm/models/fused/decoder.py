@@ -1,15 +1,29 @@
 """The fused decoder: every model of the Llama shape, written once over the kernels."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from kserve_llm.models.batch import Batch
-from kserve_llm.models.fused.layers import PARTS, Attention, GatedMLP
+from kserve_llm.models.fused.layers import Attention, GatedMLP
+from kserve_llm.models.fused.part import Part
 from kserve_llm.models.fused.reader import LayerReader
+from kserve_llm.models.fused.sizer import Sizer
 from kserve_llm.models.network import Inputs, Network
 from kserve_llm.types import CacheGroup
+
+PARTS: dict[str, type[Part]] = {  # by the names that families give them
+    "attention": Attention,
+    "gated_mlp": GatedMLP,
+}
+
+
+def fused_bytes(sizer: Sizer) -> int:
+    """What one rank's matrices will take. Norms and biases add about a thousandth."""
+    layers = enumerate(sizer.model.parts)
+    return sizer.embedding_and_head() + sum(PARTS[name].weight_bytes(sizer, at) for at, own in layers for name in own)
 
 
 class Decoder(Network):
@@ -22,13 +36,13 @@ class Decoder(Network):
         model, family = reader.model, reader.model.family
         self._model, self._kernels, self._rank = model, reader.kernels, reader.rank
         self._embedding, self.head = reader.embedding_and_head()
-        self._parts: list[Attention | GatedMLP] = []
+        self._parts: list[Part] = []
         self._input_norms: list[Tensor] = []
         self._output_norms: list[Tensor] = []
         for index in range(model.depth):
             if index and index % max(8, model.depth // 4) == 0:
                 progress(f"Read {index} of {model.depth} layers")
-            self._parts += [PARTS[name](reader, index) for name in family.parts]
+            self._parts += [PARTS[name](reader, index) for name in model.parts[index]]
             self._input_norms += [reader.norm(f"layers.{index}.{name}") for name in family.input_norms]
             self._output_norms += [reader.norm(f"layers.{index}.{name}") for name in family.output_norms]
         self._input_norms.append(reader.norm("norm") / model.logit_divisor)  # the head's
@@ -49,13 +63,18 @@ class Decoder(Network):
     def allocate(self, blocks: int, max_tokens: int, max_model_len: int) -> None:
         kernels, head_dim = self._kernels, self._model.head_dim
 
-        def new(width: int) -> Tensor:
-            return torch.empty(max_tokens, width, dtype=kernels.activation_dtype, device=kernels.device)
+        def new(width: int, dtype: torch.dtype | None = None, rows: int = max_tokens) -> Tensor:
+            return torch.empty(rows, width, dtype=dtype or kernels.activation_dtype, device=kernels.device)
 
-        self._buffers: dict[type, list[Tensor]] = {}  # freed first, so that the old and the new never add up
+        self._buffers: list[list[Tensor]] = []  # freed first, so that the old and the new never add up
         self._x = new(self.hidden_size)
-        kinds = {type(part): part for part in self._parts}
-        self._buffers = {kind: part.new_buffers(new) for kind, part in kinds.items()}
+        kinds = [
+            (type(part), *((row.shape, row.dtype) for row in part.new_buffers(partial(new, rows=1))))
+            for part in self._parts
+        ]
+        sharing = dict(zip(kinds, self._parts, strict=True))
+        self._buffers = [part.new_buffers(new) for part in sharing.values()]
+        self._buffers_of = [list(sharing).index(kind) for kind in kinds]
         tables = {rope: rope.table(max_model_len, kernels.device) for rope in set(self._model.ropes) if rope}
         for part in self._attentions:
             part.rope_table = tables[part.rope] if part.rope else None
@@ -68,10 +87,10 @@ class Decoder(Network):
 
     def run(self, hidden: Tensor, inputs: Inputs, batch: Batch) -> Tensor:
         kernels, eps, x = self._kernels, self._model.norm_eps, self._x[: len(hidden)]
-        buffers = {kind: [buffer[: len(x)] for buffer in own] for kind, own in self._buffers.items()}
+        buffers = [[buffer[: len(x)] for buffer in own] for own in self._buffers]
         kernels.rms_norm(hidden, self._input_norms[0], eps, x)
         for index, part in enumerate(self._parts):
-            part(x, inputs, buffers[type(part)])
+            part(x, inputs, buffers[self._buffers_of[index]])
             self._rank.all_reduce(x)
             if self._output_norms:
                 kernels.rms_norm(x, self._output_norms[index], eps, x)

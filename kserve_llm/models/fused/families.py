@@ -1,6 +1,7 @@
 """Which models the fused decoder runs, and how their configs describe it. To add a family, add a row to `FAMILIES`."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from kserve_llm.kernels.base import Activation, AttentionSpec
@@ -18,7 +19,9 @@ _ACTIVATIONS: dict[str, Activation] = {
 class Family:
     """A family's parts, weight names and quirks. It reads a config's setting only where transformers reads it."""
 
-    parts: tuple[str, str] = ("attention", "gated_mlp")  # a layer's mixer and feed-forward, from `layers.PARTS`
+    parts: tuple[str, str] = ("attention", "gated_mlp")  # a layer's mixer and feed-forward, from `decoder.PARTS`
+    mixers: Mapping[str, str] = field(default_factory=dict)  # for those `layer_types` that have another mixer
+    dense: Callable[[Any, int], bool] | None = None  # from the config: whether a layer has "gated_mlp" instead
     body: str = "model"  # the module that holds the layers, in transformers
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # one name, where the checkpoint joins them
     gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
@@ -100,6 +103,7 @@ class Architecture:
             if min(residual, self.logit_divisor) <= 0:
                 raise NotFused("a multiplier is not positive")
             self.embedding_scale, self.norm_eps = config.embedding_multiplier / residual, self.norm_eps / residual**2
+        self.parts = [self._parts(index) for index in range(self.depth)]
         self.attention = [AttentionSpec(scale, window, soft_cap) for window in self._windows()]
         self.ropes = self._ropes()
 
@@ -107,11 +111,17 @@ class Architecture:
         """The value of one of the family's fields, for this model."""
         return getattr(self._config, stated) if isinstance(stated, str) else stated
 
+    def _parts(self, index: int) -> tuple[str, str]:
+        family, (mixer, feed_forward) = self.family, self.family.parts
+        if family.mixers:
+            mixer = family.mixers.get(self._config.layer_types[index], mixer)
+        return mixer, "gated_mlp" if family.dense and family.dense(self._config, index) else feed_forward
+
     def _windows(self) -> list[int | None]:
         config = self._config
         if self.family.windows != "by_layer_type":
             return [config.sliding_window if self.family.windows == "all" else None] * self.depth
-        if others := set(config.layer_types) - {"full_attention", "sliding_attention"}:
+        if others := set(config.layer_types) - {"full_attention", "sliding_attention", *self.family.mixers}:
             raise NotFused(f"it has layers of the type {min(others)}")
         return [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]
 

@@ -1,19 +1,15 @@
-"""The parts of a layer. A mixer lets tokens see each other, and a feed-forward works on each token alone.
-
-A part turns `x` into this rank's share of its result, in place, and calls nothing but kernels. All parts of one kind
-share the buffers that `new_buffers` makes.
-"""
-
-from collections.abc import Callable
+"""The parts of the Llama shape. A mixer lets tokens see each other, and a feed-forward works on each token alone."""
 
 from torch import Tensor
 
 from kserve_llm.kernels.base import LayerCache
+from kserve_llm.models.fused.part import NewBuffer, Part
 from kserve_llm.models.fused.reader import LayerReader
+from kserve_llm.models.fused.sizer import Sizer
 from kserve_llm.models.network import Inputs
 
 
-class Attention:
+class Attention(Part):
     """The mixer of the Llama shape: grouped-query attention with RoPE, over the paged cache."""
 
     cache: LayerCache  # these two are set when the decoder allocates
@@ -29,7 +25,14 @@ class Attention:
         self._output = reader.row_parallel(f"{name}.o_proj", model.heads, width, family.output_bias)
         self._head_norms = [reader.norm(f"{name}.{norm}", width) for norm in family.head_norms]
 
-    def new_buffers(self, new: Callable[[int], Tensor]) -> list[Tensor]:
+    @staticmethod
+    def weight_bytes(sizer: Sizer, index: int) -> int:
+        model, name = sizer.model, f"layers.{index}.self_attn"
+        heads = (model.heads, model.kv_heads, model.kv_heads)
+        qkv = sizer.column_parallel(name, model.family.qkv, heads, model.head_dim)
+        return qkv + sizer.row_parallel(f"{name}.o_proj", model.heads, model.head_dim)
+
+    def new_buffers(self, new: NewBuffer) -> list[Tensor]:
         qkv, attended = new(self._qkv.linear.out_features), new(self._output.linear.in_features)
         by_head, attended_by_head = (buffer.unflatten(1, (-1, self._model.head_dim)) for buffer in (qkv, attended))
         return [qkv, *by_head.split([self._heads, self.kv_heads, self.kv_heads], dim=1), attended, attended_by_head]
@@ -47,7 +50,7 @@ class Attention:
         self._output(attended, x, layout.segments)
 
 
-class GatedMLP:
+class GatedMLP(Part):
     """The dense feed-forward: `down(activation(gate(x)) * up(x))`."""
 
     def __init__(self, reader: LayerReader, index: int) -> None:
@@ -56,7 +59,13 @@ class GatedMLP:
         self._gate_up = reader.column_parallel(name, family.gate_up, (inner, inner), 1, family.mlp_bias)
         self._down = reader.row_parallel(f"{name}.down_proj", inner, 1, family.mlp_bias)
 
-    def new_buffers(self, new: Callable[[int], Tensor]) -> list[Tensor]:
+    @staticmethod
+    def weight_bytes(sizer: Sizer, index: int) -> int:
+        name, inner = f"layers.{index}.mlp", sizer.model.mlp_size
+        gate_up = sizer.column_parallel(name, sizer.model.family.gate_up, (inner, inner), 1)
+        return gate_up + sizer.row_parallel(f"{name}.down_proj", inner, 1)
+
+    def new_buffers(self, new: NewBuffer) -> list[Tensor]:
         return [new(self._gate_up.linear.out_features), new(self._down.linear.in_features)]
 
     def __call__(self, x: Tensor, inputs: Inputs, buffers: list[Tensor]) -> None:
@@ -64,6 +73,3 @@ class GatedMLP:
         self._gate_up(x, gate_up, inputs.layout.segments)
         self._kernels.gated_activation(gate_up, self._activation, activated)
         self._down(activated, x, inputs.layout.segments)
-
-
-PARTS: dict[str, type[Attention | GatedMLP]] = {"attention": Attention, "gated_mlp": GatedMLP}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kserve_llm.kernels.reference import Kernels, Linear, StackedLinear
-from kserve_llm.kernels.weight import Format, Matrix, Weight, join
+from kserve_llm.kernels.weight import Matrix, Weight, join
 from kserve_llm.models.fused.families import Architecture
 from kserve_llm.models.network import Projection, TargetModule
 from kserve_llm.models.ranks import Rank
@@ -24,38 +24,9 @@ def stored_body(model: Architecture, checkpoint: Checkpoint) -> str:
     return next((body for body in STORED_BODIES if body + first_norm in checkpoint), "model.")
 
 
-def _vocabulary_names(body: str) -> list[str]:
+def vocabulary_names(body: str) -> list[str]:
     head = "language_model.lm_head.weight" if body == "language_model.model." else "lm_head.weight"
     return [body + "embed_tokens.weight", head]
-
-
-def fused_bytes(model: Architecture, checkpoint: Checkpoint, format: Format, dtype: torch.dtype, ranks: int) -> int:
-    """What one rank's matrices will take, with floats held in `format`. Norms and biases add about a thousandth."""
-    body, family, hidden, inner = stored_body(model, checkpoint), model.family, model.hidden_size, model.mlp_size
-    queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
-    own_keys = keys // min(ranks, model.kv_heads)
-
-    def held(name: str, whole: tuple[int, int], own: tuple[int, int], format: Format = format) -> int:
-        if (quantized := checkpoint.quantized_bytes(name, *whole)) is None:
-            return format.nbytes(*own, dtype)
-        return int(quantized * own[0] / whole[0] * min(1, own[1] / whole[1] + checkpoint.spill))
-
-    layer = {
-        "self_attn.o_proj": ((hidden, queries), (hidden, queries // ranks)),
-        "mlp.down_proj": ((hidden, inner), (hidden, inner // ranks)),
-    }
-    for parent, names, whole, own in (
-        ("self_attn", family.qkv, [queries, keys, keys], [queries // ranks, own_keys, own_keys]),
-        ("mlp", family.gate_up, [inner] * 2, [inner // ranks] * 2),
-    ):
-        heights = [(sum(whole), sum(own))] if len(names) == 1 else zip(whole, own, strict=True)
-        for name, (rows, own_rows) in zip(names, heights, strict=True):
-            layer[f"{parent}.{name}"] = (rows, hidden), (own_rows, hidden)
-    layers = (held(f"{body}layers.{at}.{name}.weight", *layer[name]) for at in range(model.depth) for name in layer)
-    vocabulary = model.vocab_size, hidden
-    *embedding, head = _vocabulary_names(body)[: 1 if model.tied else 2]
-    total = sum(layers) + held(head, vocabulary, vocabulary, format.head or format)
-    return total + sum(held(name, vocabulary, vocabulary) for name in embedding)
 
 
 class LayerReader:
@@ -69,7 +40,7 @@ class LayerReader:
 
     def embedding_and_head(self) -> tuple[Linear, Linear]:
         checkpoint, shape = self._checkpoint, (self.model.vocab_size, self.model.hidden_size)
-        names = _vocabulary_names(self._body)
+        names = vocabulary_names(self._body)
         stored = [name for name in names if name in checkpoint] or names[:1]
         # As in transformers, a checkpoint that holds two different matrices is not tied, whatever its config says.
         tied = self.model.tied

@@ -1,0 +1,38 @@
+"""What the decoder asks of each half of a layer, whether it is a mixer or a feed-forward."""
+
+from abc import ABC, abstractmethod
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from kserve_llm.models.fused.reader import LayerReader
+from kserve_llm.models.fused.sizer import Sizer
+from kserve_llm.models.network import Inputs
+
+
+class NewBuffer(Protocol):
+    """Makes `[tokens, width]`, by default of the activations' type."""
+
+    def __call__(self, width: int, dtype: torch.dtype | None = None) -> Tensor: ...
+
+
+class Part(ABC):
+    """It turns `x` into this rank's share of its result, in place, and calls nothing but kernels."""
+
+    @abstractmethod
+    def __init__(self, reader: LayerReader, index: int) -> None:
+        """Read this rank's weights for layer `index`."""
+
+    @staticmethod
+    @abstractmethod
+    def weight_bytes(sizer: Sizer, index: int) -> int:
+        """What those weights will take, before they are read."""
+
+    @abstractmethod
+    def new_buffers(self, new: NewBuffer) -> list[Tensor]:
+        """Scratch with a row for each token. Parts of one class share it where the shapes agree."""
+
+    @abstractmethod
+    def __call__(self, x: Tensor, inputs: Inputs, buffers: list[Tensor]) -> None:
+        """The buffers are cut to as many rows as `x` has."""
