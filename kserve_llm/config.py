@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 from kserve_llm.errors import StartupError
+from kserve_llm.types import OTHER_TASKS, TASK_NAMES, Task
 
 T = TypeVar("T")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -35,6 +36,16 @@ class EngineConfig:
     model_id: str | None = _setting(None, "Hub name, folder or GGUF file. Without it, --model_dir is served.")
     model_dir: str = _setting("/mnt/models", "Folder where KServe puts the model.")
     model_revision: str | None = _setting(None, "Hub branch, tag or commit.")
+    tokenizer_revision: str | None = _setting(None, "The tokenizer's own --model_revision.", hidden=True)
+    task: str = _setting("auto", f"One of {', '.join(Task)}. auto asks the checkpoint.")
+    backend: str = _setting(
+        "auto",
+        "huggingface cuts long inputs to embed or classify, where they would be refused.",
+        choices=("auto", "huggingface", "vllm"),
+        hidden=True,
+    )
+    return_probabilities: bool = _setting(False, "A classifier gives each class's probability.", hidden=True)
+    return_raw_logits: bool = _setting(False, "A classifier gives each class's logit.", hidden=True)
     gguf_file: str | None = _setting(None, "Which of several GGUF files, by its name or a type such as Q4_K_M.")
     trust_remote_code: bool = _setting(False, "Run the model's own Python code, and kernels from the hub.")
     allow_pickle: bool = _setting(False, "Load pickled weights (.bin), which can run code.")
@@ -87,6 +98,12 @@ class EngineConfig:
                 object.__setattr__(self, setting.name, _checked(getattr(self, setting.name), setting.metadata))
             except ValueError as error:
                 raise StartupError(f"--{setting.name} {error}") from None
+        if self.task in OTHER_TASKS:
+            raise StartupError(f"--task {self.task} is not an LLM server's job: use KServe's Hugging Face runtime")
+        if self.task not in ("auto", *TASK_NAMES):
+            raise StartupError(f"--task must be one of auto, {', '.join(Task)}, got {self.task!r}")
+        if self.return_probabilities and self.return_raw_logits:
+            raise StartupError("--return_probabilities cannot go with --return_raw_logits")
         if self.draft_model and not self.speculation:
             raise StartupError("--draft_model is for speculation, so it cannot go with --no_speculation")
         for name in ("draft_revision", "draft_gguf_file"):
@@ -107,6 +124,7 @@ class Config(EngineConfig):
     chat_template: str | None = _setting(None, "Jinja chat template, or its file, in place of the model's.")
     reply_format: str = _setting("auto", "How the model writes thinking and tool calls. auto asks its template.")
     allow_control_tokens: bool = _setting(False, "Encode control tokens in users' and tools' text as those tokens.")
+    disable_special_tokens: bool = _setting(False, "Add no BOS or the like, unless a request asks.", hidden=True)
     log_text: bool = _setting(False, "Log prompts and outputs.")
     log_json: bool = _setting(False, "Write logs as JSON lines.")
     api_key_file: str | None = _setting(None, "File of API keys, one a line. KSERVE_LLM_API_KEYS adds more.")
@@ -126,6 +144,7 @@ class Config(EngineConfig):
     max_json_depth: int = _limit(128, "Deepest nesting in a request body.", maximum=256)
     max_json_values: int = _limit(1_000_000, "Most values in a request body. An object counts as ten.")
     max_choices: int = _limit(256, "Most prompts times n in one request.")
+    max_inputs: int = _limit(2048, "Most texts to embed, rerank or classify in one request.")
     max_stop_sequences: int = _limit(64, "Most stop strings.")
     max_stop_length: int = _limit(1024, "Most characters in a stop string.")
     max_top_logprobs: int = _limit(20, "Most alternatives for a token.")

@@ -1,6 +1,6 @@
 """The plain data that crosses between the server's process and the engine's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -9,6 +9,32 @@ from kserve_llm.parameters import Sampling
 
 BLOCK_SIZE = 16  # tokens in a page of the KV cache
 LOGPROB_FLOOR = -9999.0  # JSON has no infinity
+
+
+class Task(StrEnum):
+    """What a model is served for, under the names of KServe's Hugging Face runtime."""
+
+    GENERATION = "text_generation"
+    TEXT2TEXT = "text2text_generation"
+    EMBEDDING = "text_embedding"
+    CLASSIFICATION = "sequence_classification"  # with one label, that is reranking too
+
+    @property
+    def pools(self) -> bool:
+        """Whether a text gives one vector, and no reply."""
+        return self in (Task.EMBEDDING, Task.CLASSIFICATION)
+
+
+TASK_NAMES = {task.value: task for task in Task}  # the values of --task, with vLLM's
+TASK_NAMES |= {"generate": Task.GENERATION} | dict.fromkeys(("embed", "embedding"), Task.EMBEDDING)
+TASK_NAMES |= dict.fromkeys(("classify", "score", "reward"), Task.CLASSIFICATION)
+OTHER_TASKS = {  # those that are refused, and how their models' classes end
+    "fill_mask": "ForMaskedLM",
+    "token_classification": "ForTokenClassification",
+    "question_answering": "ForQuestionAnswering",
+    "multiple_choice": "ForMultipleChoice",
+    "time_series_forecast": "ForPrediction",
+}
 
 
 class FinishReason(StrEnum):
@@ -71,6 +97,8 @@ class Job:
     eos_token_ids: frozenset[int] | None = None  # an adapter's own, in place of the model's
     bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the reply must not hold
     share: Share = Share()
+    token_types: Sequence[int] = ()  # where the prompt is a pair of texts
+    unpooled: int = 0  # leading tokens that an embedding leaves out
 
 
 class ScoredToken(NamedTuple):
@@ -97,6 +125,7 @@ class Output(NamedTuple):
     finish: FinishReason | None = None
     error: str | None = None
     start: Start | None = None
+    vector: bytes = b""  # float32, from a model that pools
 
 
 @dataclass(slots=True)
@@ -149,6 +178,9 @@ class ModelInfo:
     quantization: str | None = None  # the checkpoint's own, or the choice of --quantize
     # LongRoPE: a sequence longer than this is computed again from its start, with the long factors.
     rope_switch: int | None = None
+    task: Task = Task.GENERATION
+    vector_size: int = 0  # an embedding's width, or a classifier's labels
+    encoder_len: int | None = None  # of an encoder-decoder: the most tokens in a prompt, and one more than in a reply
     draft: "ModelInfo | None" = None  # of --draft_model, whose bytes are not among the above
 
 

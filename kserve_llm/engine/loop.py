@@ -143,7 +143,8 @@ class Engine:
         scored = [position - chunk.start for position in chunk.unscored] if sequence.prompt_scores is not None else []
         scored += range(len(tokens) - len(chunk.draft) - chunk.samples, len(tokens))
         old, new = self._cache.report_blocks(sequence)
-        return BatchEntry(job.id, tokens, chunk.start, new, scored, job.adapter, sequence.long_rope, sequence.slot, old)
+        place = sequence.long_rope, sequence.slot, old
+        return BatchEntry(job.id, tokens, chunk.start, new, scored, job.adapter, *place, prompt_length=len(job.prompt))
 
     def _start_masks(self, chunks: list[ScheduledChunk]) -> _Masks:
         return {

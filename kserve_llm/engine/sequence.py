@@ -34,7 +34,7 @@ class Sequence:
 
         sampling = job.sampling
         penalized = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-        self.history = History(job.prompt) if penalized else None
+        self.history = History(array("i") if info.encoder_len else job.prompt) if penalized else None
         self._eos_token_ids = info.eos_token_ids if job.eos_token_ids is None else job.eos_token_ids
         self._bad_words = BadWords(job.bad_words) if job.bad_words else None
         self.matcher: Future[GrammarMatcher] | None = None

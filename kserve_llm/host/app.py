@@ -196,6 +196,8 @@ class _RoutingMiddleware:
         if template == "/v2/health/ready":  # a transformer among them also asks its predictor
             return bool(self.others.names()) and all(service.ready for service in self.catalog.services)
         name = parameters.get("name")
+        if template.endswith(":predict"):  # a subclass of a language model may have its own
+            return name in self.others.names() or not ((service := self.catalog.base(name)) and service.pools)
         return name is not None and (name in self.others or (template.endswith("/load") and self.others.may_load(name)))
 
     async def _stock(self, scope: Scope, receive: Receive, send: Send) -> None:

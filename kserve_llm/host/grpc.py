@@ -18,7 +18,8 @@ from kserve_llm.api import adapters
 from kserve_llm.api.http.access import ApiKeys
 from kserve_llm.api.http.log import RequestLog, RequestRecord
 from kserve_llm.api.http.routing import parsed, public_error
-from kserve_llm.api.v2.dialect import Outputs
+from kserve_llm.api.v2.dialect import Outputs, V2Request
+from kserve_llm.api.v2.predict import Predictions
 from kserve_llm.api.v2.proto import TRITON, config_response, infer_response, read_infer
 from kserve_llm.api.v2.routes import config_of, metadata_of
 from kserve_llm.errors import DeadlineExceeded, InvalidRequest, NotFound, RequestError
@@ -183,14 +184,14 @@ class _Servicer:
         await adapters.unload_adapter(self.catalog, name := request.triton_name or request.kserve_name)
         return _done("RepositoryModelUnload", name)
 
-    async def _start(self, request: Any, record: RequestRecord) -> tuple[dict[str, Any], Outputs, bool]:
+    async def _start(self, request: Any, record: RequestRecord) -> tuple[dict[str, Any], Outputs | Predictions, bool]:
         """The fields of each response, the outputs, and whether the client wants each token."""
         target = await self.catalog.find(request.model_name, request.model_version or None)
         record.model, size = target.service.name, request.ByteSize()
-        asked = await parsed(size, lambda: read_infer(request, self.catalog.config))
+        asked = await parsed(size, lambda: read_infer(request, target.service, self.catalog.config))
         outputs = await asked.start(target, size)
         record.generation = outputs.generation
-        return {**outputs.model, "id": request.id}, outputs, asked.body.stream
+        return {**outputs.model, "id": request.id}, outputs, isinstance(asked, V2Request) and asked.body.stream
 
     async def infer(self, request: Any, record: RequestRecord) -> Any:
         head, outputs, _ = await self._start(request, record)
@@ -225,12 +226,12 @@ class _Servicer:
             record.model = request.model_name
             head, outputs, each_token = await self._start(request, record)
             admitted.set()
-            if not each_token:
+            if isinstance(outputs, Predictions) or not each_token:
                 return await writer.write(infer_response(head | {"parameters": _FINAL[True]}, await outputs.collect()))
             async for chunks in outputs.generation:
                 # A response has an element for every choice, so those of several choices go together.
                 for group in [[chunk] for chunk in chunks] if len(outputs.reasons) == 1 else [chunks]:
-                    values = outputs.take(group)
+                    values = outputs.tensors(group)
                     await writer.write(infer_response(head | {"parameters": _FINAL[outputs.finished]}, values))
         if record.error:
             await writer.write(pb.ModelInferResponse(id=request.id[:256], parameters=_FINAL[True]), str(record.error))

@@ -9,8 +9,7 @@ from typing import Any
 
 import kserve
 
-from kserve_llm.api.v2 import tensors
-from kserve_llm.api.v2.dialect import V2Request
+from kserve_llm.api.v2.dialect import infer_request
 from kserve_llm.api.v2.proto import plain_parameters
 from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest
@@ -62,13 +61,13 @@ class LLMModel(kserve.Model):  # type: ignore[misc]
         inputs = [(each.name, each.as_numpy().ravel().tolist()) for each in payload.inputs]
         wanted = [each.name for each in payload.request_outputs or ()]
         parameters = plain_parameters(payload.parameters or {})  # from gRPC, KServe leaves them as messages
-        request = V2Request.from_tensors(inputs, parameters, wanted, self._service.config)
+        request = infer_request(self._service, inputs, parameters, wanted, self._service.config)
         started = await request.start(Target(self._service))
         try:
             values = await started.collect()
         finally:
             started.generation.close()
-        outputs = [kserve.InferOutput(name, [len(data)], tensors.OUTPUTS[name], data) for name, data in values.items()]
+        outputs = [kserve.InferOutput(each.name, each.shape, each.datatype, list(each.data)) for each in values]
         return kserve.InferResponse(payload.id or "", infer_outputs=outputs, **started.model)
 
 

@@ -202,13 +202,20 @@ def _summary(service: Service, url: str, needs_key: bool) -> str:
     draft = f"; its draft model has {format_size(info.draft.weight_bytes)}" if info.draft else ""
     quantized = f" in {info.quantization}" if info.quantization else ""
     key = ' -H "Authorization: Bearer $KEY"' if needs_key else ""
-    body = '{"text_input": "The capital of France is", "parameters": {"temperature": 0}}'
-    return (
+    head = (
         f"{service.name} is ready\n"
         f"  model    {info.architecture}, {info.dtype}, {format_size(info.weight_bytes)} of weights{quantized}{draft}\n"
         f"  device   {info.device}{threads}, {info.kernels} kernels, {info.path} path\n"
         f"  replies  {promise}\n"
-        f"  format   {service.prompts.format.summary}\n"
+    )
+    if service.pools:
+        return (
+            f"{head}  task     {info.task}, {info.vector_size} values from up to {info.max_model_len:,} tokens\n"
+            f"""  try      curl {url}/v1/models/{service.name}:predict{key} -d '{{"instances": ["Hello"]}}'"""
+        )
+    body = '{"text_input": "The capital of France is", "parameters": {"temperature": 0}}'
+    return (
+        f"{head}  format   {service.prompts.format.summary}\n"
         f"  cache    {info.num_blocks * BLOCK_SIZE:,} tokens in {format_size(info.cache_bytes)}; "
         f"{info.max_num_seqs} sequences at once, of up to {info.max_model_len:,} tokens\n"
         f"  try      curl {url}/v2/models/{service.name}/generate{key} -d '{body}'"

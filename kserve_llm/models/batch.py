@@ -23,6 +23,7 @@ class BatchEntry(NamedTuple):
     long_rope: bool = False  # whether the sequence is longer than `ModelInfo.rope_switch`
     slot: int | None = None  # the row of the runner's block tables that it keeps; by default, its place in the batch
     old_blocks: int = 0  # how many blocks that row holds already
+    prompt_length: int = 0  # where an encoder's input ends
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +45,7 @@ class Batch:
     sequence_ids: list[int]
     adapters: list[str | None]  # [sequences]
     scored_rows: Ints
+    prompt_lengths: list[int]  # [sequences]
 
     @property
     def has_pending_tokens(self) -> bool:
@@ -73,4 +75,5 @@ class Batch:
             sequence_ids=[entry.sequence_id for entry in entries],
             adapters=[entry.adapter for entry in entries],
             scored_rows=np.array(scored, np.int32),
+            prompt_lengths=[entry.prompt_length for entry in entries],
         )

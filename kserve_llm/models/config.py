@@ -29,18 +29,24 @@ def read_config(folder: Path, config: EngineConfig) -> Any:
         hf_config = AutoConfig.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
     except Exception as error:  # each model validates in its own way
         raise StartupError(f"the config.json of {config.source} is not valid: {one_line(error)}") from None
-    name, text = architecture_name(hf_config), hf_config.get_text_config()
-    if getattr(hf_config, "is_encoder_decoder", False):
-        raise StartupError(f"{name} is an encoder-decoder model, and only causal language models are served")
-    both_ways = getattr(text, "use_bidirectional_attention", None) in (True, "all")
-    other_task = re.search(r"For(?!CausalLM|ConditionalGeneration)[A-Z]", name) and not _has_own_model(hf_config)
-    if both_ways or other_task or getattr(text, "is_causal", None) is False:
-        raise _not_causal(hf_config)
     return hf_config
 
 
+def is_bidirectional(hf_config: Any) -> bool:
+    """Whether a model of a causal family is set to see later tokens too."""
+    text = hf_config.get_text_config()
+    both_ways = getattr(text, "use_bidirectional_attention", None) in (True, "all")
+    return both_ways or getattr(text, "is_causal", None) is False
+
+
+def require_generator(hf_config: Any) -> None:
+    other_task = re.search(r"For(?!CausalLM|ConditionalGeneration)[A-Z]", architecture_name(hf_config))
+    if is_bidirectional(hf_config) or (other_task and not has_own_model(hf_config)):
+        raise _not_causal(hf_config)
+
+
 def runs_own_code(hf_config: Any, config: EngineConfig) -> bool:
-    return config.trust_remote_code and _has_own_model(hf_config)
+    return config.trust_remote_code and has_own_model(hf_config)
 
 
 def quantization(hf_config: Any) -> Any:
@@ -79,9 +85,9 @@ def architecture_name(hf_config: Any) -> str:
     return str((hf_config.architectures or [hf_config.model_type])[0])
 
 
-def _has_own_model(hf_config: Any) -> bool:
+def has_own_model(hf_config: Any) -> bool:
     return "AutoModelForCausalLM" in (getattr(hf_config, "auto_map", None) or {})
 
 
 def _not_causal(hf_config: Any) -> StartupError:
-    return StartupError(f"{architecture_name(hf_config)} is not a causal language model, and only those are served")
+    return StartupError(f"{architecture_name(hf_config)} is not a causal language model, so it cannot generate text")

@@ -21,6 +21,7 @@ from kserve_llm.models.fused.rope import NotFused
 from kserve_llm.models.fused.sizer import Sizer
 from kserve_llm.models.network import Network
 from kserve_llm.models.ranks import Rank
+from kserve_llm.models.task import choose_task
 from kserve_llm.models.weights.checkpoint import RandomWeights
 from kserve_llm.models.weights.schemes import scheme_of
 from kserve_llm.models.weights.select import open_checkpoint
@@ -33,7 +34,7 @@ from kserve_llm.storage.gguf import is_gguf
 from kserve_llm.storage.model import fetch_model, one_line
 from kserve_llm.storage.tokenizer import tokenizer_eos_ids
 from kserve_llm.system.hardware import cpu_count, format_size
-from kserve_llm.types import BLOCK_SIZE, ModelInfo
+from kserve_llm.types import BLOCK_SIZE, ModelInfo, Task
 
 logger = logging.getLogger(__name__)
 
@@ -52,11 +53,18 @@ class Loader:
         torch.set_num_threads(self._threads)
         self.folder = fetch_model(config)
         self._hf_config = model_config.read_config(self.folder, config)
+        model_config.require_generator(self._hf_config)
+        self._task = choose_task(self.folder, self._hf_config, config)
+        if self._task.pools:
+            raise StartupError(f"{config.source} is a model for {self._task}, so it cannot generate text")
         self._generation_config = model_config.read_generation_config(self.folder)
         self._eos_token_ids = model_config.eos_token_ids(self._hf_config, self._generation_config)
         self._eos_token_ids |= tokenizer_eos_ids(self.folder, config.trust_remote_code)
         self._architecture = self._choose_path()
         self._limits = sizing.choose_limits(config, self._hf_config, self.device)
+        self._encoder_len = self._limits.max_model_len if self._task is Task.TEXT2TEXT else None
+        if self._encoder_len:  # the prompt and the reply each have a context of their own
+            self._limits = self._limits._replace(max_model_len=2 * self._encoder_len)
         if is_draft and self._architecture and not open_checkpoint(self.folder, self._hf_config, config).quantization:
             self.config = config = draft.made_cheaper(config)
         self._format = FORMATS[config.quantize]
@@ -95,6 +103,10 @@ class Loader:
         if self.config.random_weights:
             checkpoint = RandomWeights(self._format, self.device, self._dtype)
         with _memory_errors(self.device):
+            if self._task is Task.TEXT2TEXT:
+                from kserve_llm.models.hf.seq2seq import load_seq2seq
+
+                return load_seq2seq(self.folder, self._hf_config, self.config, self._kernels, self._format)
             if self._architecture is None:
                 from kserve_llm.models.hf.general import load_general
 
@@ -124,6 +136,8 @@ class Loader:
         info = ModelInfo(
             folder=str(self.folder),
             architecture=model_config.architecture_name(self._hf_config),
+            task=self._task,
+            encoder_len=self._encoder_len,
             device=str(self.device),
             dtype=str(self._dtype).removeprefix("torch."),
             quantization=self._quantization(),
@@ -189,7 +203,8 @@ class Loader:
         except NotFused as reason:
             if is_gguf(self.folder):
                 raise StartupError(f"{self.folder} is GGUF, which only the fused decoder reads, but {reason}") from None
-            model_config.refuse_encoders(hf_config)
+            if self._task is not Task.TEXT2TEXT:
+                model_config.refuse_encoders(hf_config)
             if config.model_path == "fused" or self.rank.count > 1:
                 flag = "--tensor_parallel_size" if self.rank.count > 1 else "--model_path fused"
                 raise StartupError(f"{flag} needs the fused decoder, which cannot run this model: {reason}") from None
@@ -214,7 +229,7 @@ class Loader:
             return fused_bytes(Sizer(self._architecture, self._checkpoint, format, self._dtype, self.rank.count))
         from kserve_llm.models.hf.general import general_bytes, stays_quantized
 
-        if stays_quantized(self._hf_config, self.config):
+        if stays_quantized(self._hf_config, self.config) or self._task is Task.TEXT2TEXT:
             return self._checkpoint.file_bytes
         return general_bytes(self._hf_config, self.config, format, self._dtype, self.device.type == "cpu")
 

@@ -7,7 +7,8 @@ from kserve_llm.config import Config
 from kserve_llm.errors import NotFound, excerpt
 from kserve_llm.service.generate import Service
 from kserve_llm.service.pipeline import TextPipeline
-from kserve_llm.service.request import AdapterRef
+from kserve_llm.service.request import AdapterRef, Use
+from kserve_llm.service.validate import uses_of
 
 _PLACEHOLDERS = (None, "", "tgi", "dummy")  # what clients send when they were given only a URL
 _NAMES_LISTED = 20
@@ -50,6 +51,10 @@ class Catalog:
     @property
     def default(self) -> Service:
         return self.services[0]
+
+    def first_that(self, use: Use) -> str | None:
+        """The name of the model that answers a request which names none."""
+        return next((each.name for each in self.services if each.ready and use in uses_of(each.info)), None)
 
     def base(self, name: str | None) -> Service | None:
         for service in self.services:

@@ -25,12 +25,15 @@ class Choice:
         request: Request,
         parameters: Parameters,
         vocabulary: Vocabulary,
+        continues: bool = True,
     ) -> None:
+        """An encoder-decoder's reply is a text of its own, and not one that `continues` the prompt."""
         self.index, self.job, self.prompt, self.enforcement = index, job, prompt, enforcement
         self.tokens = self.reasoning_tokens = 0
         self.finish: FinishReason | None = None
+        self.vector = b""  # from a model that pools
         self._request = request
-        self._detokenizer = Detokenizer(vocabulary, prompt.ids, verbatim=job.grammar is not None)
+        self._detokenizer = Detokenizer(vocabulary, prompt.ids if continues else (), verbatim=job.grammar is not None)
         self._stops = StopStrings(parameters.stop or (), request.keep_stop_text)
         self._argument_stops = StopStrings(parameters.stop or (), keep=False)
         self._held_tokens = 0  # of a thought, which may turn out to be its closing marker or a call
@@ -47,7 +50,7 @@ class Choice:
     def read(self, output: Output) -> list[Chunk]:
         """Tokens that the engine drew past a stop string are dropped."""
         if not output.tokens and output.finish is not None:
-            self.finish = output.finish
+            self.finish, self.vector = output.finish, output.vector
             return [Chunk(self.index, None, finish=output.finish)]
         chunks = []
         for position, scored in enumerate(output.tokens, 1):

@@ -21,6 +21,7 @@ from kserve_llm.service.constraints.cache import Constraints
 from kserve_llm.service.generation import Generation
 from kserve_llm.service.metrics import Metrics
 from kserve_llm.service.pipeline import TextPipeline
+from kserve_llm.service.pooling import Pooler
 from kserve_llm.service.request import AdapterRef, Request
 from kserve_llm.service.text.bad_words import bad_word_tokens
 from kserve_llm.service.text.formats.plan import Enforcement
@@ -46,6 +47,7 @@ class Service:
 
     info: ModelInfo  # these are set once it has loaded
     prompts: Prompts
+    pooler: Pooler  # only where the model's task pools
 
     def __init__(self, name: str, config: Config) -> None:
         self.name, self.config = name, config
@@ -65,6 +67,11 @@ class Service:
     @property
     def live(self) -> bool:
         return self.state is not State.FAILED
+
+    @property
+    def pools(self) -> bool:
+        """False until it has loaded."""
+        return hasattr(self, "pooler")
 
     async def start(self) -> None:
         """Load the model, or raise `StartupError`."""
@@ -86,6 +93,8 @@ class Service:
     def _prepare_text(self, tokenizer: object) -> None:
         config, info = self.config, self.info
         self.prompts = Prompts(tokenizer, config, info)
+        if info.task.pools:
+            self.pooler = Pooler(self.prompts, config, info)
         self._operator_defaults = validate.operator_defaults(config, info.vocab_size)
         self._model_defaults = validate.model_defaults(info.generation_config)
         self._pipeline = TextPipeline(self.prompts, Constraints(config, info, tokenizer))
@@ -118,6 +127,7 @@ class Service:
         arrived = time.monotonic()
         self.require_ready()
         try:
+            validate.check_use(request, self.name, self.info)
             validate.check_request(request, self.config, self.info)
             count, capacity = len(request.prompts) * request.n, self.info.max_num_seqs + self.config.max_queue
             if len(self._jobs) + self._preparing + count > capacity:
@@ -161,7 +171,7 @@ class Service:
             else:
                 enforcements.append(await pipeline.constraints.enforcement(request.constraint, prompt.plan))
         lease = await self.adapters.acquire(resolved) if resolved else None
-        choices: list[Choice] = []
+        choices, continues = list[Choice](), self.info.encoder_len is None
         for prompt, sampling, enforcement in zip(prompts, samplings, enforcements, strict=True):
             for choice in range(request.n):
                 job = Job(
@@ -175,8 +185,12 @@ class Service:
                     request.cache_salt or "",
                     pipeline.prompts.eos_token_ids if resolved else None,
                     bad_words=bad_words,
+                    token_types=prompt.token_types,
+                    unpooled=prompt.unpooled,
                 )
-                choices.append(Choice(len(choices), job, prompt, enforcement, request, parameters, vocabulary))
+                choices.append(
+                    Choice(len(choices), job, prompt, enforcement, request, parameters, vocabulary, continues)
+                )
         generation = Generation(request, parameters, choices, pipeline, config, self.metrics, arrived, self._release)
         left = arrived + config.request_timeout - time.monotonic()
         deadline = asyncio.get_running_loop().call_later(left, lambda: generation.close(self._too_late()))
@@ -191,6 +205,8 @@ class Service:
         return generation
 
     def _encode(self, encoder: Prompts, request: Request, parameters: Parameters) -> list[Encoded]:
+        if request.pooling:
+            return self.pooler.encode(request)
         for spec in request.processors:
             self._processors.check(spec)
         keep = validate.kept_tokens(parameters, request.parameters, self.info)

@@ -77,6 +77,23 @@ class AdapterRef:
     weight: float = 1.0  # in a linear merge
 
 
+Use = Literal["generate", "embed", "rerank", "classify"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pooling:
+    """What a request asks of a model that gives a vector for each prompt."""
+
+    use: Use
+    truncate: int | None = None  # keep this many first tokens; -1 is as many as fit, and 0 refuses a long prompt
+    query: str | None = None  # to rerank: it is paired with each prompt
+    document_tokens: int | None = None  # to rerank: each prompt is first cut to this many
+    prompt_name: str | None = None
+    input_type: str | None = None  # query or document
+    dimensions: int | None = None
+    normalize: bool | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """What a client asks for, in no dialect. The service checks every range, so a dialect checks only types."""
@@ -91,6 +108,7 @@ class Request:
     adapters: Sequence[AdapterRef] = ()  # several are merged
     constraint: Constraint | None = None
     processors: Sequence[ProcessorSpec] = ()
+    pooling: Pooling | None = None  # with it, each prompt gives a vector and no tokens
     cache_salt: str | None = None
     add_special_tokens: bool | None = None  # by default for text, and not for chats
     skip_special_tokens: bool = True

@@ -11,11 +11,17 @@ import pydantic
 from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest, PromptTooLong, StartupError, excerpt
 from kserve_llm.parameters import PARAMETERS, Parameters, Sampling
-from kserve_llm.service.request import Request
+from kserve_llm.service.request import Request, Use
 from kserve_llm.storage.text import text_or_file
-from kserve_llm.types import BLOCK_SIZE, ModelInfo
+from kserve_llm.types import BLOCK_SIZE, ModelInfo, Task
 
 _MAX_SALT_LENGTH = 1024
+_ROUTES: dict[Use, str] = {
+    "generate": "/v1/completions",
+    "embed": "/v1/embeddings",
+    "rerank": "/v1/rerank",
+    "classify": "/v1/models/NAME:predict",
+}
 
 
 def _between(value: float, low: float, high: float, field: str, flag: str = "") -> None:
@@ -48,14 +54,36 @@ def check_parameters(given: Parameters, config: Config, vocab_size: float = math
                 raise InvalidRequest(f"must name token ids from 0 to {vocab_size - 1}, got {token}", field=name)
 
 
+def uses_of(info: ModelInfo) -> tuple[Use, ...]:
+    if info.task is Task.CLASSIFICATION:
+        return ("rerank", "classify") if info.vector_size == 1 else ("classify",)
+    return ("embed",) if info.task is Task.EMBEDDING else ("generate",)
+
+
+def check_use(request: Request, name: str, info: ModelInfo) -> None:
+    """The route must fit the model's task."""
+    use, uses = request.pooling.use if request.pooling else "generate", uses_of(info)
+    if use not in uses:
+        labels = f" with {info.vector_size} labels, not one" if (use, *uses) == ("rerank", "classify") else ""
+        route = _ROUTES[uses[0]].replace("NAME", name)
+        raise InvalidRequest(
+            f"{name} cannot {use}: its task is {info.task}{labels}; POST to {route}", code="wrong_task"
+        )
+    if info.encoder_len and request.parameters.prompt_logprobs is not None:
+        raise InvalidRequest("cannot be scored, since an encoder-decoder model does not predict it", field="prompt")
+
+
 def check_request(request: Request, config: Config, info: ModelInfo) -> None:
     check_parameters(request.parameters, config, info.vocab_size)
     if not request.prompts:
         raise InvalidRequest("must not be an empty list", field="prompt")
-    most = min(config.max_choices, info.max_num_seqs + config.max_queue)
-    flag = "--max_choices" if most == config.max_choices else "--max_num_seqs plus --max_queue"
+    own, things = (
+        (config.max_inputs, "texts") if request.pooling else (config.max_choices, "choices, as prompts times n")
+    )
+    most = min(own, info.max_num_seqs + config.max_queue)
+    flag = "--max_num_seqs plus --max_queue" if most < own else "--max_inputs" if request.pooling else "--max_choices"
     _between(request.n, 1, most, "n", flag)
-    _at_most(len(request.prompts) * request.n, most, "choices, as prompts times n", "prompt", flag)
+    _at_most(len(request.prompts) * request.n, most, things, "prompt", flag)
     if len(request.cache_salt or "") > _MAX_SALT_LENGTH:
         raise InvalidRequest(f"must be at most {_MAX_SALT_LENGTH} characters", field="cache_salt")
 
@@ -113,6 +141,8 @@ def kept_tokens(parameters: Parameters, asked: Parameters, info: ModelInfo) -> i
     """How many of the prompt's tokens `truncate` keeps. With -1, a default `max_tokens` gets at most half the room."""
     if parameters.truncate != -1:
         return parameters.truncate
+    if info.encoder_len:
+        return min(info.encoder_len, room(info) // 2)
     reply = max(1, asked.min_tokens or 0, min(parameters.max_tokens or 0, room(info) // 2))
     return max(1, room(info) - (reply if asked.max_tokens is None else asked.max_tokens))
 
@@ -129,6 +159,12 @@ def sampling_for(
     else:
         field, needed = "max_tokens", asked.max_tokens
     left = room(info) - prompt_tokens
+    if most := info.encoder_len:
+        if prompt_tokens > most:
+            message = f"has {prompt_tokens} tokens, but the model's encoder takes {most}"
+            raise PromptTooLong(message, tokens=prompt_tokens, limit=most)
+        _between(needed, 0, most - 1, field)
+        left = min(left, most - 1)
     if needed > left:
         holder = "the model's context" if room(info) == info.max_model_len else "the KV cache (--kv_cache_size)"
         if left < 1:

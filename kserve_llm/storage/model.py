@@ -6,6 +6,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,10 @@ _SAFE, _PICKLED = "model.safetensors", "pytorch_model.bin"
 _INDEX = ".index.json"
 _WEIGHTS = (_SAFE, _SAFE + _INDEX, _PICKLED, _PICKLED + _INDEX)
 _SMALL_FILE = re.compile(r"[^/]+\.(json|txt|model|tiktoken|jinja)|additional_chat_templates/[^/]+\.jinja")
+_MODULE_FILE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)")  # of sentence-transformers
+_TOKENIZER_FILE = re.compile(
+    r"tokenizer.*|.*vocab.*|merges.txt|.*tokens(_map)?.json|chat_template.*|.+\.(model|tiktoken)"
+)
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken")
 
 
@@ -30,6 +35,8 @@ def fetch_model(config: EngineConfig) -> Path:
             folder = _from_storage(source)
         elif config.model_id and not folder.exists() and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
             folder = _from_cache(config) or _from_hub(config)
+            if config.tokenizer_revision and not is_gguf(folder):
+                folder = _with_other_tokenizer(folder, config)
         if is_gguf(folder):
             return Path(choose_gguf(split_names(str(folder.absolute()))[:1], config.gguf_file, source))
         if not folder.is_dir():
@@ -122,6 +129,8 @@ def _from_cache(config: EngineConfig) -> Path | None:
         return None
     if config.trust_remote_code and "auto_map" in read_json(Path(found)) and not any(folder.glob("*.py")):
         return None
+    if (folder / "modules.json").is_file() and not any(folder.glob("*/config.json")):
+        return None
     return folder if any(any(folder.glob(pattern)) for pattern in _VOCABULARIES) else None
 
 
@@ -151,7 +160,7 @@ def _from_hub(config: EngineConfig) -> Path:
             return download(split_names(gguf)) / gguf
         code = [file for file in listed if config.trust_remote_code and re.fullmatch(r"[^/]+\.py", file)]
         # The small files come first, so that complete weights mean a complete download.
-        folder = download([*filter(_SMALL_FILE.fullmatch, listed), *code])
+        folder = download([*filter(_SMALL_FILE.fullmatch, listed), *filter(_MODULE_FILE.fullmatch, listed), *code])
         weights = next((file for file in (_SAFE, _PICKLED) if file in listed or file + _INDEX in listed), None)
         if config.random_weights or weights is None:
             return folder
@@ -173,6 +182,21 @@ def _from_hub(config: EngineConfig) -> Path:
         if cached := _cached_gguf(config):
             return cached
         raise StartupError(f"{name} is not a folder, and downloading it failed: {one_line(error)}") from None
+
+
+def _with_other_tokenizer(folder: Path, config: EngineConfig) -> Path:
+    """A mirror of the folder, with the tokenizer's files of --tokenizer_revision."""
+    other = replace(config, model_revision=config.tokenizer_revision, random_weights=True)
+    try:
+        tokenizer = _from_cache(other) or _from_hub(other)
+    except StartupError as error:
+        raise StartupError(str(error).replace("--model_revision", "--tokenizer_revision")) from None
+    mirror = _scratch_folder()
+    for source, of_tokenizer in ((folder, False), (tokenizer, True)):
+        for file in source.iterdir():
+            if bool(_TOKENIZER_FILE.fullmatch(file.name)) == of_tokenizer:
+                (mirror / file.name).symlink_to(file)
+    return mirror
 
 
 def _from_storage(uri: str) -> Path:

@@ -11,7 +11,7 @@ from kserve_llm.service import validate
 from kserve_llm.service.pipeline import _LARGE_PROMPT, _size_of
 from kserve_llm.service.request import Chat, Message, Tool, ToolCall
 
-INFO = SimpleNamespace(max_model_len=100, num_blocks=50)
+INFO = SimpleNamespace(encoder_len=None, max_model_len=100, num_blocks=50)
 
 
 def sampling(asked, default=None, prompt_tokens=10, info=INFO):
@@ -45,7 +45,11 @@ def test_a_default_token_limit_gives_way(asked, default, prompt_tokens, expected
 )
 def test_what_cannot_fit_is_refused_with_the_limit(asked, prompt_tokens, blocks, message):
     with pytest.raises(InvalidRequest, match=message):
-        sampling(asked, prompt_tokens=prompt_tokens, info=SimpleNamespace(max_model_len=100, num_blocks=blocks))
+        sampling(
+            asked,
+            prompt_tokens=prompt_tokens,
+            info=SimpleNamespace(encoder_len=None, max_model_len=100, num_blocks=blocks),
+        )
 
 
 @pytest.mark.parametrize(

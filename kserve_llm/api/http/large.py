@@ -11,6 +11,7 @@ from kserve_llm.system.threads import Pool
 
 T = TypeVar("T")
 WRITERS = Pool("write", inline=512, huge=64 * 1024)  # sizes in tokens
+VALUES_A_TOKEN = 64  # of a vector, which are as quick to write as one token
 
 
 def size_of(chunks: Iterable[Chunk]) -> int:

@@ -1,7 +1,7 @@
 """The routes of the OpenAI dialect."""
 
 from kserve_llm.api.http.routing import ErrorResponse
-from kserve_llm.api.openai import models, tokens
+from kserve_llm.api.openai import embeddings, models, rerank, tokens
 from kserve_llm.api.openai.chat import ChatCompletion, ChatCompletionChunk, ChatRequest, chat
 from kserve_llm.api.openai.completions import Completion, CompletionRequest, complete
 from kserve_llm.api.openai.replies import OPENAI, under_v1
@@ -16,6 +16,8 @@ ROUTES = [
         under_v1("/chat/completions"), chat, ChatRequest, ChatCompletion, event=ChatCompletionChunk, ends_with_done=True
     ),
     *responses.ROUTES,
+    OPENAI.post(under_v1("/embeddings"), embeddings.embed, embeddings.EmbeddingRequest, embeddings.EmbeddingList),
+    OPENAI.post([*under_v1("/rerank"), "/v2/rerank", "/rerank"], rerank.rerank, rerank.RerankRequest, rerank.Reranked),
     OPENAI.get(under_v1("/models"), models.list_models, models.ModelList),
     OPENAI.get(under_v1("/models/{name:path}"), models.show_model, models.ModelCard),
     OPENAI.post(

@@ -12,12 +12,14 @@ from kserve_llm.api.http import large
 from kserve_llm.api.http.body import parse_json
 from kserve_llm.api.http.routing import parsed
 from kserve_llm.api.openai.replies import finish_reason, ranked
+from kserve_llm.api.v2.predict import PredictRequest
 from kserve_llm.api.v2.schemas import GenerateParameters, GenerateRequest
-from kserve_llm.api.v2.tensors import INPUTS, OUTPUTS
+from kserve_llm.api.v2.tensors import FOR_THE_TRANSPORT, INPUTS, OUTPUTS, Tensor, decoded, of_choices
 from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest, excerpt
 from kserve_llm.parameters import Parameters
 from kserve_llm.service.catalog import Target
+from kserve_llm.service.generate import Service
 from kserve_llm.service.generation import Generation
 from kserve_llm.service.request import Chunk, Request, Token
 
@@ -30,7 +32,6 @@ _ALIASES = {
     "top_n_tokens": "top_logprobs",
     "logprobs": "top_logprobs",
 }
-_FOR_THE_TRANSPORT = ("binary_data_output", "triton_enable_empty_final_response")
 
 
 @dataclass(frozen=True)
@@ -76,10 +77,7 @@ class V2Request:
         for name, elements in inputs:
             if name in value:
                 raise InvalidRequest("is given twice", field=name[:200])
-            try:
-                elements = [each.decode() if isinstance(each, bytes) else each for each in elements]
-            except UnicodeError:
-                raise InvalidRequest("must be UTF-8 text", field=name[:200]) from None
+            elements = decoded(name, elements)
             value[name] = elements if len(elements) != 1 or name == "stop_token_ids" else elements[0]
         if "text_input" not in value:
             raise InvalidRequest(f"must have a tensor named text_input, got {excerpt(list(value))}", field="inputs")
@@ -87,7 +85,7 @@ class V2Request:
             raise InvalidRequest(f"must be among {', '.join(INPUTS)}, or name a parameter", field="inputs")
         if unknown := [name for name in wanted if name not in OUTPUTS]:
             raise InvalidRequest(f"must be among {', '.join(OUTPUTS)}, got {excerpt(unknown[0])}", field="outputs")
-        value["parameters"] = {name: each for name, each in parameters.items() if name not in _FOR_THE_TRANSPORT}
+        value["parameters"] = {name: each for name, each in parameters.items() if name not in FOR_THE_TRANSPORT}
         request = cls.from_json(value, config, wanted)
         if request.body.details or request.body.prompt_logprobs is not None:
             field = "details" if request.body.details else "prompt_logprobs"
@@ -160,8 +158,25 @@ class Outputs:
         }
         return {name: list(values[name]) for name in self.wanted}
 
-    async def collect(self) -> dict[str, list[Any]]:
-        return await large.collect(self.generation, self.config, lambda choices: self.take(chain(*choices)))
+    def tensors(self, chunks: Iterable[Chunk]) -> list[Tensor]:
+        return of_choices(self.take(chunks))
+
+    async def collect(self) -> list[Tensor]:
+        return await large.collect(self.generation, self.config, lambda choices: self.tensors(chain(*choices)))
+
+
+def infer_request(
+    service: Service,
+    inputs: Sequence[tuple[str, list[Any]]],
+    parameters: Mapping[str, Any],
+    wanted: Sequence[str],
+    config: Config,
+) -> V2Request | PredictRequest:
+    """What the tensors mean depends on the model's task."""
+    service.require_ready()
+    if service.pools:
+        return PredictRequest.from_tensors(inputs, parameters, wanted)
+    return V2Request.from_tensors(inputs, parameters, wanted, config)
 
 
 def _logprobs(tokens: Sequence[Token]) -> str:

@@ -3,16 +3,18 @@
 Triton's own module cannot be imported beside KServe's, as both define the same names.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from kserve.protocol.grpc import grpc_predict_v2_pb2 as pb
 
 from kserve_llm.api.v2 import tensors
-from kserve_llm.api.v2.dialect import V2Request
+from kserve_llm.api.v2.dialect import V2Request, infer_request
+from kserve_llm.api.v2.predict import PredictRequest
 from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest
+from kserve_llm.service.generate import Service
 
 # Each field is (number, name, type). A list around the type repeats it.
 _TRITON: dict[str, list[tuple[int, str, Any]]] = {
@@ -37,7 +39,7 @@ _TRITON: dict[str, list[tuple[int, str, Any]]] = {
     "LoadRequest": [(1, "kserve_name", "string"), (2, "triton_name", "string"), (3, "parameters", ["bytes"])],
 }
 _CONTENTS = {"BOOL": "bool", "BYTES": "bytes", "INT64": "int64", "UINT64": "uint64", "FP32": "fp32", "FP64": "fp64"}
-_DATA_TYPES = {"TYPE_BOOL": 1, "TYPE_UINT32": 4, "TYPE_FP32": 11, "TYPE_STRING": 13}
+_DATA_TYPES = {"TYPE_BOOL": 1, "TYPE_UINT32": 4, "TYPE_INT64": 9, "TYPE_FP32": 11, "TYPE_FP64": 12, "TYPE_STRING": 13}
 _MAX_ENTRIES = 256
 
 
@@ -57,7 +59,7 @@ def _messages() -> dict[str, Any]:
 TRITON = _messages()
 
 
-def read_infer(request: Any, config: Config) -> V2Request:
+def read_infer(request: Any, service: Service, config: Config) -> V2Request | PredictRequest:
     raws = request.raw_input_contents
     for field in ("inputs", "outputs", "parameters", "id"):
         if (count := len(getattr(request, field))) > _MAX_ENTRIES:
@@ -71,7 +73,7 @@ def read_infer(request: Any, config: Config) -> V2Request:
         data = raws[index] if raws else getattr(tensor.contents, f"{kind}_contents")[: config.max_json_values]
         inputs.append((tensor.name, tensors.elements(tensor.name, tensor.datatype, tensor.shape, data, config)))
     parameters = plain_parameters(request.parameters)
-    return V2Request.from_tensors(inputs, parameters, [output.name for output in request.outputs], config)
+    return infer_request(service, inputs, parameters, [output.name for output in request.outputs], config)
 
 
 def plain_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,9 +94,9 @@ def config_response(config: Mapping[str, Any]) -> Any:
     return TRITON["ConfigResponse"](config={**config, **numbered})
 
 
-def infer_response(head: Mapping[str, Any], values: Mapping[str, list[Any]]) -> Any:
+def infer_response(head: Mapping[str, Any], outputs: Sequence[tensors.Tensor]) -> Any:
     return pb.ModelInferResponse(
         **head,
-        outputs=[{"name": name, "datatype": tensors.OUTPUTS[name], "shape": [len(values[name])]} for name in values],
-        raw_output_contents=[tensors.packed(tensors.OUTPUTS[name], data) for name, data in values.items()],
+        outputs=[each.metadata for each in outputs],
+        raw_output_contents=[tensors.packed(each.datatype, each.data) for each in outputs],
     )

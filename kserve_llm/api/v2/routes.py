@@ -12,8 +12,8 @@ from kserve_llm.api.http.body import parse_json
 from kserve_llm.api.http.routing import Call, Dialect
 from kserve_llm.api.http.sse import EventStream, event
 from kserve_llm.api.openai.replies import finish_reason
-from kserve_llm.api.v2 import schemas, tensors
-from kserve_llm.api.v2.dialect import Outputs, V2Request
+from kserve_llm.api.v2 import predict, schemas, tensors
+from kserve_llm.api.v2.dialect import Outputs, V2Request, infer_request
 from kserve_llm.errors import InvalidRequest, Unavailable, excerpt
 from kserve_llm.service.catalog import Target
 from kserve_llm.service.generation import Generation
@@ -49,17 +49,18 @@ async def model_ready(call: Call) -> Any:
     return {"name": target.name, "ready": True}
 
 
+def _tensors_of(target: Target) -> tuple[list[tuple[str, str, list[int]]], ...]:
+    """The name, datatype and shape of each input, and of each output. Only the first input is required."""
+    if target.service.pools:
+        return [(predict.INPUT, "BYTES", [-1])], [(predict.OUTPUT, *predict.output_of(target.service))]
+    inputs = [(name, datatype, [-1 if name == "text_input" else 1]) for name, datatype in tensors.INPUTS.items()]
+    return inputs, [(name, datatype, [-1]) for name, datatype in tensors.OUTPUTS.items()]
+
+
 def metadata_of(target: Target) -> dict[str, Any]:
-    return {
-        "name": target.name,
-        "versions": [target.version],
-        "platform": "kserve-llm",
-        "inputs": [
-            {"name": name, "datatype": datatype, "shape": [-1 if name == "text_input" else 1]}
-            for name, datatype in tensors.INPUTS.items()
-        ],
-        "outputs": [{"name": name, "datatype": datatype, "shape": [-1]} for name, datatype in tensors.OUTPUTS.items()],
-    }
+    inputs, outputs = ([tensors.Tensor(*each, None).metadata for each in side] for side in _tensors_of(target))
+    names = {"name": target.name, "versions": [target.version], "platform": "kserve-llm"}
+    return names | {"inputs": inputs, "outputs": outputs}
 
 
 async def metadata(call: Call) -> Any:
@@ -70,16 +71,20 @@ async def metadata(call: Call) -> Any:
 def config_of(target: Target) -> dict[str, Any]:
     """The part of Triton's model configuration that its clients read."""
 
-    def described(name: str, datatype: str, size: int) -> dict[str, Any]:
-        return {"name": name, "data_type": "TYPE_" + datatype.replace("BYTES", "STRING"), "dims": [size]}
+    def described(name: str, datatype: str, shape: list[int]) -> dict[str, Any]:
+        return {"name": name, "data_type": "TYPE_" + datatype.replace("BYTES", "STRING"), "dims": shape}
 
+    (inputs, outputs), pools = _tensors_of(target), target.service.pools
     return {
         "name": target.name,
         "backend": "kserve-llm",
         "max_batch_size": 0,
-        "input": [described(*pair, 1) | {"optional": pair[0] != "text_input"} for pair in tensors.INPUTS.items()],
-        "output": [described(*pair, -1) for pair in tensors.OUTPUTS.items()],
-        "model_transaction_policy": {"decoupled": True},
+        "input": [
+            described(name, datatype, shape if pools else [1]) | {"optional": index > 0}
+            for index, (name, datatype, shape) in enumerate(inputs)
+        ],
+        "output": [described(*each) for each in outputs],
+        "model_transaction_policy": {"decoupled": not pools},
     }
 
 
@@ -162,7 +167,7 @@ async def generate_stream(call: Call) -> EventStream:
     return EventStream(writes(), cut_on_error=True)  # LiteLLM skips the error event
 
 
-def _read_infer(call: Call) -> tuple[schemas.InferRequest, V2Request]:
+def _read_infer(call: Call, target: Target) -> tuple[schemas.InferRequest, V2Request | predict.PredictRequest]:
     """The body is JSON, which binary tensors may follow."""
     config, raw = call.catalog.config, call.raw
     length = call.headers.get(_JSON_LENGTH, str(len(raw)))
@@ -178,25 +183,31 @@ def _read_infer(call: Call) -> tuple[schemas.InferRequest, V2Request]:
         inputs.append((tensor.name, tensors.elements(tensor.name, tensor.datatype, tensor.shape, data, config)))
     if end != len(raw):
         raise InvalidRequest(f"the body ends with {len(raw) - end} bytes that belong to no input")
-    return body, V2Request.from_tensors(inputs, body.parameters, [output.name for output in body.outputs], config)
+    wanted = [output.name for output in body.outputs]
+    return body, infer_request(target.service, inputs, body.parameters, wanted, config)
 
 
 async def infer(call: Call) -> Response:
-    """Continue prompts that are given as tensors."""
+    """Continue, embed or classify texts that are given as tensors."""
     target = await _target(call)
-    body, request = await call.parse(lambda: _read_infer(call))
+    body, request = await call.parse(lambda: _read_infer(call, target))
     started = await request.start(target, len(call.raw))
     call.record.generation = started.generation
+    outputs = await started.collect()
+    size = sum(len(each.data) for each in outputs) // large.VALUES_A_TOKEN
+    return await large.WRITERS.run(_infer_response, body, started.model, outputs, size=size)
+
+
+def _infer_response(body: schemas.InferRequest, model: dict[str, str], results: list[tensors.Tensor]) -> Response:
     binary = {output.name: output.parameters.get("binary_data") for output in body.outputs}
     outputs, tails = [], []
-    for name, values in (await started.collect()).items():
-        output: dict[str, Any] = {"name": name, "datatype": tensors.OUTPUTS[name], "shape": [len(values)]}
-        if body.parameters.get("binary_data_output") if binary.get(name) is None else binary[name]:
-            tails.append(tensors.packed(output["datatype"], values))
-            outputs.append(output | {"parameters": {"binary_data_size": len(tails[-1])}})
+    for each in results:
+        if body.parameters.get("binary_data_output") if binary.get(each.name) is None else binary[each.name]:
+            tails.append(tensors.packed(each.datatype, each.data))
+            outputs.append(each.metadata | {"parameters": {"binary_data_size": len(tails[-1])}})
         else:
-            outputs.append(output | {"data": values})
-    text = orjson.dumps({**started.model, "id": body.id or "", "outputs": outputs})
+            outputs.append(each.metadata | {"data": each.data})
+    text = orjson.dumps({**model, "id": body.id or "", "outputs": outputs}, option=orjson.OPT_SERIALIZE_NUMPY)
     if not tails:
         return Response(text, media_type="application/json")
     return Response(b"".join([text, *tails]), 200, {_JSON_LENGTH: str(len(text))}, "application/octet-stream")
@@ -217,4 +228,5 @@ ROUTES = [
         _of_a_model("/generate_stream"), generate_stream, schemas.GenerateRequest, event=schemas.GenerateStreamResponse
     ),
     V2.post(_of_a_model("/infer"), infer, schemas.InferRequest, schemas.InferResponse),
+    V2.post(["/v1/models/{name:path}:predict"], predict.predict, predict.PredictRequest, predict.PredictResponse),
 ]

@@ -27,14 +27,16 @@ class Worker:
     def __init__(self, channel: Channel) -> None:
         # These take seconds, and the server imports this module too.
         from kserve_llm.engine.loop import Engine
-        from kserve_llm.runtime.start import load_runner
+        from kserve_llm.engine.start import load_engine
 
         self._channel, config = channel, channel.receive()
         self._inbox = queue.SimpleQueue[Any]()
-        self.engine = Engine(load_runner(config, logger.info), config)
-        # Now, while no stream can be held up. A tokenizer that fails here fails each constrained request instead.
-        with contextlib.suppress(Exception):
-            self.engine.grammars.vocabulary()
+        self.engine = load_engine(config, logger.info)
+        if isinstance(self.engine, Engine):
+            self._runner = self.engine.runner  # no other engine is sent adapters
+            # Now, while no stream can be held up. A tokenizer that fails here fails each constrained request instead.
+            with contextlib.suppress(Exception):
+                self.engine.grammars.vocabulary()
         self._adapter_threads = ThreadPoolExecutor(2, "adapters")
 
     def _listen(self) -> None:
@@ -58,24 +60,23 @@ class Worker:
             steps = stats.steps
 
     def _handle(self, message: Any) -> None:
-        runner = self.engine.runner
         match message:
             case Submit(jobs):
                 self.engine.submit(jobs)
             case Cancel(ids):
                 self.engine.cancel(ids)
             case LoadAdapter(spec):
-                preparing = self._adapter_threads.submit(runner.prepare_adapter, spec)
+                preparing = self._adapter_threads.submit(self._runner.prepare_adapter, spec)
                 preparing.add_done_callback(lambda outcome: self._inbox.put((spec.key, outcome)))
             case DropAdapter(key):
-                runner.drop_adapter(key)
+                self._runner.drop_adapter(key)
             case str(key), Future() as outcome:  # an adapter has been read
                 self._channel.send(self._install(key, outcome))
 
     def _install(self, key: str, outcome: Future[tuple[Any, int]]) -> AdapterLoaded:
         try:
             prepared, nbytes = outcome.result()
-            self.engine.runner.install_adapter(key, prepared)
+            self._runner.install_adapter(key, prepared)
         except InvalidRequest as error:
             return AdapterLoaded(key, 0, str(error))
         except Exception:

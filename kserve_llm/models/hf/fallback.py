@@ -18,7 +18,7 @@ from kserve_llm.types import CacheGroup
 
 logger = logging.getLogger(__name__)
 
-_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
+CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
 _CHUNK = 256  # tokens in a pass: eager attention holds a score for every head, token and key
 _TYPICAL_LENGTH = 512  # a recurrent state has one size, but memory is counted by the token
 
@@ -41,7 +41,7 @@ class Fallback:
         self._wrapped = wrapped
         self._sequences: dict[int, _Sequence] = {}
         parameters = inspect.signature(wrapped.model.forward).parameters
-        self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in parameters), None)
+        self._cache_argument = next((name for name in CACHE_ARGUMENTS if name in parameters), None)
         self._max_new = 0  # the most tokens that may continue a cache; more start the sequence again
 
         def error(plan: Plan) -> float:
@@ -71,7 +71,7 @@ class Fallback:
         sizes = []
         for length in (2, LENGTH):
             probe.error(self.run, [(length,)])
-            sizes.append(_bytes_in(self._sequences.popitem()[1], set()))
+            sizes.append(bytes_in(self._sequences.popitem()[1], set()))
         growth = (sizes[1] - sizes[0]) / (LENGTH - 2)
         self.cache_group = CacheGroup(max(1, math.ceil(growth + (sizes[0] - 2 * growth) / _TYPICAL_LENGTH)), False)
 
@@ -119,13 +119,13 @@ class Fallback:
         return states[-count:]
 
 
-def _bytes_in(value: Any, seen: set[int]) -> int:
+def bytes_in(value: Any, seen: set[int]) -> int:
     if id(value) in seen:
         return 0
     seen.add(id(value))
     if isinstance(value, Tensor):
         return value.nbytes
     if isinstance(value, _Sequence):
-        return _bytes_in(value.cache, seen) + _bytes_in(value.history, seen)
+        return bytes_in(value.cache, seen) + bytes_in(value.history, seen)
     parts = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", ())
-    return sum(_bytes_in(part, seen) for part in (parts.values() if isinstance(parts, dict) else parts))
+    return sum(bytes_in(part, seen) for part in (parts.values() if isinstance(parts, dict) else parts))

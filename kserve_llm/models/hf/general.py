@@ -1,7 +1,9 @@
 """Any transformers causal LM: packed where that is right, else one sequence at a time, else refused by name."""
 
+import contextlib
 import copy
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -72,14 +74,21 @@ def load_general(folder: Path, hf_config: Any, config: EngineConfig, kernels: Ke
         raise StartupError(f"transformers cannot run {name} as a causal language model{remedy}")
     allow_hub_kernels(config.trust_remote_code)
     method = _check_quantization(hf_config, config)
-    try:
+    with loading_errors(name, method, config.trust_remote_code):
         return _GeneralNetwork(_read(folder, hf_config, config, kernels), config, kernels, format)
+
+
+@contextlib.contextmanager
+def loading_errors(name: str, method: str | None = None, trusted: bool = False) -> Iterator[None]:
+    """A model's own code can fail in any way. `method` is how its checkpoint is quantized."""
+    try:
+        yield
     except Exception as error:
         if isinstance(error, StartupError) or is_out_of_memory(error):
             raise
         logger.debug("Loading failed", exc_info=True)
         quantized = f", quantized with {method}," if method else ""
-        blocked = method and not config.trust_remote_code and "kernel" in str(error)
+        blocked = method and not trusted and "kernel" in str(error)
         remedy = "; kernels from the hub run only with --trust_remote_code" if blocked else ""
         raise StartupError(f"{name}{quantized} cannot be served: {_reason(error)}{remedy}") from error
 
@@ -149,8 +158,13 @@ def _read(folder: Path, hf_config: Any, config: EngineConfig, kernels: Kernels) 
         **_options(config, kernels.dtype),
     )
     model, report = loaded
+    check_report(report, config)
+    return model.eval().requires_grad_(False)
+
+
+def check_report(report: dict[str, Any], config: EngineConfig) -> None:
+    """transformers makes up the weights that it does not find."""
     if missing := sorted(report["missing_keys"]):
         raise StartupError(f"{config.source} lacks {len(missing)} of the model's weights, such as {missing[0]}")
     for key, found, wanted in sorted(report["mismatched_keys"]):
         raise StartupError(f"{key} has the shape {list(found)}, but config.json implies {list(wanted)}")
-    return model.eval().requires_grad_(False)

@@ -39,6 +39,8 @@ class Encoded:
     text: str | None  # None where the prompt came as ids, or was truncated
     chat: Chat | None = None
     plan: ReplyPlan | None = None
+    token_types: Sequence[int] = ()  # these two are as in `Job`
+    unpooled: int = 0
 
 
 def load_tokenizer(folder: str, config: Config) -> Any:
@@ -128,7 +130,7 @@ class Prompts:
 
     def _adds_special(self, text: str, asked: bool | None) -> bool:
         bos = self.tokenizer.bos_token
-        return not (bos and text.startswith(bos)) if asked is None else asked
+        return not (self._config.disable_special_tokens or (bos and text.startswith(bos))) if asked is None else asked
 
     def _check_size(self, text: str) -> None:
         """Tokenizing takes a hundred times a text's memory, so one that cannot fit is refused unread."""

@@ -1,0 +1,83 @@
+"""POST /v1/embeddings."""
+
+import base64
+from typing import Any, Literal
+
+import orjson
+from starlette.responses import Response
+
+from kserve_llm.api.fields.base import Ignored, Int, Kind, ResponseDict
+from kserve_llm.api.fields.pooling import EmbeddingFields
+from kserve_llm.api.http import large
+from kserve_llm.api.http.routing import Call
+from kserve_llm.service.generation import Generation
+from kserve_llm.service.pooling import collect_vectors
+
+
+class EmbeddingRequest(EmbeddingFields):
+    """Texts to embed."""
+
+    model: str | None = None
+    """The model or an alias. Without it, the server's first embedding model."""
+    input: str | list[str] | list[Int] | list[list[Int]]
+    """A text or its token ids, or a list of either."""
+    encoding_format: Literal["float", "base64"] = "float"
+    """base64 holds little-endian float32."""
+    user: Ignored = None
+    request_id: Ignored = None
+
+
+class Embedding(ResponseDict):
+    """One input's vector."""
+
+    object: Kind[Literal["embedding"]]
+    index: int
+    """The input's place in the request."""
+    embedding: list[float] | str
+    """The values, as `encoding_format` asked."""
+
+
+class InputUsage(ResponseDict):
+    """The tokens that a request read."""
+
+    prompt_tokens: int
+    """Over all inputs, with their prompts and special tokens."""
+    total_tokens: int
+    """The same."""
+
+
+class EmbeddingList(ResponseDict):
+    """A vector for each input."""
+
+    object: Kind[Literal["list"]]
+    data: list[Embedding]
+    """In the order of the inputs."""
+    model: str
+    """The model that answered."""
+    usage: InputUsage
+    """The tokens read."""
+
+
+def input_usage(generation: Generation) -> InputUsage:
+    return {"prompt_tokens": generation.prompt_tokens, "total_tokens": generation.prompt_tokens}
+
+
+async def embed(call: Call) -> Response:
+    """Embed texts."""
+    body = await call.body(EmbeddingRequest)
+    service = (await call.find(body.model or call.catalog.first_that("embed"))).service
+    inputs: Any = body.input
+    inputs = [inputs] if isinstance(inputs, str) or (inputs and isinstance(inputs[0], int)) else inputs
+    generation = await call.generate(service, body.to_request(inputs, "input", use="embed", **body.embedding_options()))
+    vectors = await collect_vectors(generation)
+
+    def write() -> bytes:
+        rows: Any = service.pooler.embeddings(vectors, generation.request)
+        if body.encoding_format == "base64":
+            rows = [base64.b64encode(row.astype("<f4").tobytes()).decode() for row in rows]
+        data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
+        reply = {"object": "list", "data": data, "model": service.name, "usage": input_usage(generation)}
+        return orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY)
+
+    content = await large.WRITERS.run(write, size=vectors.size // large.VALUES_A_TOKEN)
+    return Response(content, media_type="application/json")

@@ -1,0 +1,1 @@
+"""Models that read a whole text and give one vector: an embedding, or the logits of a classifier."""
