@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "sigmoid", "identity"]
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0  # of the cache. Values are stored unscaled, and larger ones are clamped
 
 
@@ -68,3 +68,10 @@ class LowRankWeights:
     scaling: float
     scale: Tensor | None = None  # [columns] float32, for DoRA
     shift: Tensor | None = None  # [columns] float32
+
+
+def halves(gate_up: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The operands of a gated activation, which lie side by side unless `up` is given."""
+    if up is not None:
+        return gate_up, up
+    return gate_up[:, : gate_up.shape[1] // 2], gate_up[:, gate_up.shape[1] // 2 :]

@@ -6,6 +6,7 @@ Each trial returns whole buffers, so that a write outside its columns shows too.
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, cycle, product
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -93,10 +94,12 @@ def rope(
 
 def gated_activation(kernels: Kernels, rows: int = 2, width: int = 1200) -> list[Tensor]:
     data, buffers = _Data(kernels), []
-    kinds: tuple[Activation, ...] = ("silu", "gelu_tanh")
-    for kind in kinds:
+    for kind in get_args(Activation):
         buffer, out = data.strided(rows, width)
-        kernels.gated_activation(data.strided(rows, 2 * width)[1], kind, out)
+        if kind in ("silu", "gelu_tanh"):
+            kernels.gated_activation(data.strided(rows, 2 * width)[1], kind, out)
+        else:  # as the mixers call it
+            kernels.gated_activation(data.strided(rows, width)[1], kind, out, out)
         buffers.append(buffer)
     return buffers
 

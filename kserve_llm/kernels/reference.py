@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kserve_llm.kernels import recurrent
 from kserve_llm.kernels.base import (
     FP8,
     FP8_MAX,
@@ -19,13 +20,21 @@ from kserve_llm.kernels.base import (
     Layout,
     LowRankWeights,
     Segments,
+    halves,
 )
 from kserve_llm.kernels.groups import GroupedWeight
+from kserve_llm.kernels.recurrent import Convolution, Scan, StateLayout
 from kserve_llm.kernels.weight import Matrix, Weight, format_of
 from kserve_llm.types import BLOCK_SIZE
 
 _SCORES_AT_ONCE = 2**25  # a whole step's would take gigabytes, and more with each token of context
 _WIDENED_AT_ONCE = 2**22  # weights
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": lambda gate: F.gelu(gate, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "identity": lambda gate: gate,
+}
 
 
 class Linear:
@@ -166,6 +175,10 @@ class Kernels:
         )
         return LayerCache(keys, values, kv_heads, key_dim, value_dim)
 
+    def new_states(self, count: int, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+        """A recurrent layer's states, never filled."""
+        return torch.empty(count, *shape, dtype=dtype, device=self.device)
+
     def use_fp8_cache(self) -> None:
         """Hold the caches that are made from now on in FP8, if the backend's kernels for it work."""
         self.cache_dtype = FP8
@@ -199,10 +212,18 @@ class Kernels:
             first, second = rotated.float().chunk(2, dim=-1)
             rotated.copy_(torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1))
 
-    def gated_activation(self, gate_up: Tensor, kind: Activation, out: Tensor) -> None:
-        """`out = activation(first half) * second half`."""
-        gate, up = gate_up.float().chunk(2, dim=-1)
-        out.copy_((F.silu(gate) if kind == "silu" else F.gelu(gate, approximate="tanh")) * up)
+    def gated_activation(self, gate_up: Tensor, kind: Activation, out: Tensor, up: Tensor | None = None) -> None:
+        """`out = activation(first half) * second half`. The second may be given apart, as `up`, and may be `out`."""
+        gate, up = halves(gate_up, up)
+        out.copy_(_ACTIVATIONS[kind](gate.float()) * up.float())
+
+    def convolve(self, x: Tensor, spec: Convolution, states: Tensor, layout: StateLayout, out: Tensor) -> None:
+        """Filter each channel along a sequence's tokens. `out` may not overlap `x`."""
+        recurrent.convolve(x, spec, states, layout, out)
+
+    def scan(self, x: Tensor, gates: Tensor, spec: Scan, states: Tensor, layout: StateLayout, out: Tensor) -> None:
+        """`x` holds queries, keys and values. `gates` holds each head's gate, and then the second ones, if any."""
+        recurrent.scan(x, gates, spec, states, layout, out)
 
     def write_cache(self, keys: Tensor, values: Tensor, cache: LayerCache, layout: Layout) -> None:
         """Store `[tokens, kv_heads, width]`, which are float32 or of the model's dtype."""

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable
+from typing import get_args
 
 import torch
 from torch import Tensor
 
-from kserve_llm.kernels.base import Activation, AttentionSpec, LayerCache, Layout
+from kserve_llm.kernels.base import Activation, AttentionSpec, LayerCache, Layout, halves
+from kserve_llm.kernels.cpu import recurrent
 from kserve_llm.kernels.cpu.arena import Arena
 from kserve_llm.kernels.cpu.groups import PackedGroups
 from kserve_llm.kernels.cpu.native import FLOAT32, INT32, TYPES, Library, Op, address, double, rows, segment_words
 from kserve_llm.kernels.cpu.weights import PackedLinear, PackedLowRank
+from kserve_llm.kernels.recurrent import Convolution, Scan, StateLayout
 from kserve_llm.kernels.reference import Kernels, Linear, LowRank
 from kserve_llm.kernels.weight import Matrix, Weight
 from kserve_llm.types import BLOCK_SIZE
@@ -56,6 +59,9 @@ class CpuKernels(Kernels):
         )
         return LayerCache(keys, values, kv_heads, key_dim, value_dim)
 
+    def new_states(self, count: int, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+        return self._arena.take(count * math.prod(shape) * dtype.itemsize).view(dtype).view(count, *shape)
+
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
         return self._library.capture(run)
 
@@ -84,14 +90,21 @@ class CpuKernels(Kernels):
         )
         self._library.call(Op.ROPE, words, queries, keys, table, table_rows)
 
-    def gated_activation(self, gate_up: Tensor, kind: Activation, out: Tensor) -> None:
-        tokens, width = out.shape
+    def gated_activation(self, gate_up: Tensor, kind: Activation, out: Tensor, up: Tensor | None = None) -> None:
+        (tokens, width), (gate, up) = out.shape, halves(gate_up, up)
         words = (
-            *(tokens, width, ("silu", "gelu_tanh").index(kind)),
-            *rows("gate_up", gate_up, (tokens, 2 * width), FLOAT32),
+            *(tokens, width, get_args(Activation).index(kind)),
+            *rows("gate", gate, (tokens, width), FLOAT32),
+            *rows("up", up, (tokens, width), FLOAT32),
             *rows("out", out, (tokens, width), FLOAT32),
         )
-        self._library.call(Op.GATED_ACTIVATION, words, gate_up, out)
+        self._library.call(Op.GATED_ACTIVATION, words, gate, up, out)
+
+    def convolve(self, x: Tensor, spec: Convolution, states: Tensor, layout: StateLayout, out: Tensor) -> None:
+        recurrent.convolve(self._library, x, spec, states, layout, out)
+
+    def scan(self, x: Tensor, gates: Tensor, spec: Scan, states: Tensor, layout: StateLayout, out: Tensor) -> None:
+        recurrent.scan(self._library, x, gates, spec, states, layout, out)
 
     def write_cache(self, keys: Tensor, values: Tensor, cache: LayerCache, layout: Layout) -> None:
         tokens = keys.shape[0]

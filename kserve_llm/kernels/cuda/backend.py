@@ -10,23 +10,26 @@ import torch
 from torch import Tensor
 
 from kserve_llm.errors import StartupError
-from kserve_llm.kernels import check
+from kserve_llm.kernels import check, recurrent_check
 from kserve_llm.kernels.base import AttentionSpec, LayerCache, Layout
-from kserve_llm.kernels.cuda import rowwise
+from kserve_llm.kernels.cuda import recurrent, rowwise
 from kserve_llm.kernels.cuda.attention import attention
 from kserve_llm.kernels.cuda.fp8 import Fp8Linear
 from kserve_llm.kernels.cuda.grouped import TritonGroupedLinear
 from kserve_llm.kernels.cuda.linear import CUBLAS_LOGITS, TritonLinear
 from kserve_llm.kernels.cuda.low_rank import TritonLowRank
 from kserve_llm.kernels.groups import GroupedWeight
+from kserve_llm.kernels.recurrent import Convolution, Scan, StateLayout
 from kserve_llm.kernels.reference import GroupedLinear, Kernels, Linear, LowRank
 from kserve_llm.kernels.weight import Matrix, Weight
 
 logger = logging.getLogger(__name__)
 
-_SPLIT_KEYS = "splitting keys"
-_FAST_PATHS = {"attention": _SPLIT_KEYS, "linear": CUBLAS_LOGITS}  # what an operation can give up, and still be ours
-_WAIT_FOR_THE_HOST = {"write_cache", "attention", "low_rank"}  # as references, so that no graph can hold them
+_SPLIT_KEYS, _SCAN_CHUNKS = "splitting keys", "scanning in chunks"
+# What an operation can give up, and still be ours.
+_FAST_PATHS = {"attention": _SPLIT_KEYS, "linear": CUBLAS_LOGITS, "scan": _SCAN_CHUNKS}
+# As references, so that no graph can hold them.
+_WAIT_FOR_THE_HOST = {"write_cache", "attention", "low_rank", "convolve", "scan"}
 
 
 def find_fault(kernel: str, device: torch.device, compare: Callable[[], None]) -> str | None:
@@ -65,7 +68,8 @@ class TritonKernels(Kernels):
         # None is freed before the others, even if it is not used: torch would free cuBLAS's workspace, which all share.
         self._graphs: list[torch.cuda.CUDAGraph] = []
         self._grouped_layers: dict[tuple[object, ...], type[TritonGroupedLinear | GroupedLinear]] = {}  # by kind
-        self.fast_paths.add(_SPLIT_KEYS)
+        self._recurrent_shapes: set[tuple[object, ...]] | None = None
+        self.fast_paths |= {_SPLIT_KEYS, _SCAN_CHUNKS}
         if device.type == "cuda":
             self.fast_paths.add(CUBLAS_LOGITS)
             if device.index is not None:
@@ -77,7 +81,7 @@ class TritonKernels(Kernels):
         """Replace each operation that differs from its reference. Returns whether any is left."""
         for operation, trial in check.TRIALS.items():
             self._check(operation, trial)
-        self._attention_shapes = set()
+        self._attention_shapes, self._recurrent_shapes = set(), set()
         return not check.TRIALS.keys() <= set(self.replaced)
 
     def use_fp8_cache(self) -> None:
@@ -158,6 +162,29 @@ class TritonKernels(Kernels):
 
     def low_rank(self, in_features: int, out_features: int, slots: int, max_rank: int) -> LowRank:
         return TritonLowRank(out_features, slots, max_rank, self.device, self.dtype)
+
+    def _checks_first(self, operation: str, **shape: object) -> bool:
+        """Few models have recurrent layers, so their kernels are checked on first use, in the model's own shape."""
+        if self._recurrent_shapes is None or (key := (operation, *shape.values())) in self._recurrent_shapes:
+            return False
+        self._recurrent_shapes.add(key)
+        self._check(operation, partial(getattr(recurrent_check, operation), **shape))
+        return True
+
+    def convolve(self, x: Tensor, spec: Convolution, states: Tensor, layout: StateLayout, out: Tensor) -> None:
+        taps, channels = spec.weight.shape
+        if self._checks_first("convolve", taps=taps, channels=channels, bias=spec.bias is not None, silu=spec.silu):
+            self.convolve(x, spec, states, layout, out)  # which may be the reference now
+        else:
+            recurrent.convolve(x, spec, states, layout, out)
+
+    def scan(self, x: Tensor, gates: Tensor, spec: Scan, states: Tensor, layout: StateLayout, out: Tensor) -> None:
+        sizes = {"key_heads": spec.key_heads, "key_dim": spec.key_dim, "value_dim": spec.value_dim}
+        if self._checks_first("scan", heads=len(spec.rates), delta=spec.skip is None, **sizes):
+            self.scan(x, gates, spec, states, layout, out)
+        else:
+            may_chunk = _SCAN_CHUNKS in self.fast_paths and not self.batch_invariant
+            recurrent.scan(x, gates, spec, states, layout, out, may_chunk=may_chunk)
 
     def attention(self, queries: Tensor, cache: LayerCache, layout: Layout, spec: AttentionSpec, out: Tensor) -> None:
         heads = cache.kv_heads, queries.shape[1] // cache.kv_heads, cache.key_dim, cache.value_dim

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kserve_llm.kernels.base import FP8_MAX, Activation, LayerCache, Layout
+from kserve_llm.kernels.base import FP8_MAX, Activation, LayerCache, Layout, halves
 from kserve_llm.kernels.cuda.tiles import cdiv, padded
 
 _CHUNK = 1024
@@ -80,21 +80,26 @@ def rope(queries: Tensor, keys: Tensor, table: Tensor, table_rows: Tensor) -> No
 
 @triton.jit
 def _gated_activation(
-    gate_up, out, in_stride, out_stride, WIDTH: tl.constexpr, GELU: tl.constexpr, CHUNK: tl.constexpr
+    gates, ups, out, gate_stride, up_stride, out_stride, WIDTH: tl.constexpr, KIND: tl.constexpr, CHUNK: tl.constexpr
 ):
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    at, inside = gate_up + token * in_stride + column, column < WIDTH
-    gate, up = tl.load(at, inside, 0.0).to(tl.float32), tl.load(at + WIDTH, inside, 0.0).to(tl.float32)
+    inside = column < WIDTH
+    gate = tl.load(gates + token * gate_stride + column, inside, 0.0).to(tl.float32)
+    up = tl.load(ups + token * up_stride + column, inside, 0.0).to(tl.float32)
     # (1 + tanh(u)) / 2 is sigmoid(2u), and the constant is 2 * sqrt(2 / pi).
-    opening = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
-    tl.store(out + token * out_stride + column, gate * tl.sigmoid(opening) * up, inside)
+    opening = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if KIND == "gelu_tanh" else gate
+    if KIND == "sigmoid":
+        gate = tl.sigmoid(gate)
+    elif KIND != "identity":
+        gate *= tl.sigmoid(opening)
+    tl.store(out + token * out_stride + column, gate * up, inside)
 
 
-def gated_activation(gate_up: Tensor, kind: Activation, out: Tensor) -> None:
-    tokens, width = out.shape
+def gated_activation(gate_up: Tensor, kind: Activation, out: Tensor, up: Tensor | None = None) -> None:
+    (tokens, width), (gate, up) = out.shape, halves(gate_up, up)
     grid = (tokens, cdiv(width, _CHUNK))
-    _gated_activation[grid](gate_up, out, gate_up.stride(0), out.stride(0), width, kind == "gelu_tanh", _CHUNK)
+    _gated_activation[grid](gate, up, out, gate.stride(0), up.stride(0), out.stride(0), width, kind, _CHUNK)
 
 
 @triton.jit(do_not_specialize=["slots"])

@@ -194,7 +194,7 @@ MISTAKES = {
     "weight must not be empty": lambda s: s.kernels.linear(Weight(s.x[:0])),
     r"weight must be \[96\]": lambda s: s.kernels.rms_norm(s.qkv, s.norm, 1e-6, s.qkv),
     "residual must be": lambda s: s.kernels.rms_norm(s.x, s.norm, 1e-6, s.x, s.x.half()),
-    "gate_up must be": lambda s: s.kernels.gated_activation(s.x, "silu", s.x),
+    "gate must be": lambda s: s.kernels.gated_activation(s.x, "silu", s.x),
     "at most 24, got 48": lambda s: s.kernels.rope(s.queries, s.keys, s.x, s.positions),
     "rows must be": lambda s: s.kernels.rope(s.queries, s.keys, s.table, s.positions.long()),
     "values must be": lambda s: s.kernels.write_cache(s.keys, s.queries, s.cache, s.layout),

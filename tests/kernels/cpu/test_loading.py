@@ -76,7 +76,7 @@ def damaged(patch, folder):
 
 def miscompiled(patch, folder):
     right = CpuKernels.gated_activation
-    patch.setattr(CpuKernels, "gated_activation", lambda self, x, kind, out: right(self, x.flip(1), kind, out))
+    patch.setattr(CpuKernels, "gated_activation", lambda self, x, *others: right(self, x.flip(1), *others))
 
 
 @pytest.mark.parametrize(

@@ -211,7 +211,7 @@ def test_rope(name):
         assert_close(ours[1], keys)
 
 
-@pytest.mark.parametrize("kind", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("kind", ["silu", "gelu_tanh", "sigmoid", "identity"])
 def test_gated_activation(name, kind):
     for rng in cases(30):
         tokens, width = rng.randint(1, 5), rng.choice(SIZES)

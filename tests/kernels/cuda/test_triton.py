@@ -13,7 +13,7 @@ import torch
 
 from kserve_llm.errors import StartupError
 from kserve_llm.kernels.select import select_kernels
-from tests.gpu import checks, compiling, quantized_checks
+from tests.gpu import checks, compiling, quantized_checks, recurrent_checks
 from tests.support.checkpoints.grouped import KINDS
 from tests.support.engine import job, load_engine
 from tests.support.interpreter import quicken_interpreter
@@ -180,6 +180,30 @@ def test_quantized_matmuls_compile_and_fit(capability, dtype, kind, compiled):
     assert all(shared <= SHARED_MEMORY[capability] for _, shared, _ in kernels), kernels
     assert dtype == "float32" or all(straight for name, _, straight in kernels if name == "_grouped_matmul"), kernels
     assert later == []
+
+
+@pytest.mark.parametrize("seed", [1, 3, *map(slow, (0, 2, 4, 5, 6, 7))])
+@pytest.mark.parametrize("operation", ["convolve", "scan"])
+def test_recurrent_kernel_equals_its_reference(operation, seed, interpreted):
+    interpreted(recurrent_checks.equals_reference, "cpu", ["float32", "float16"][seed % 2], operation, seed)
+
+
+@pytest.mark.slow
+def test_recurrent_kernels_in_hard_cases(interpreted):
+    interpreted(recurrent_checks.batch_invariance_holds, "cpu", "float16", {"heads": 1, "value_dim": 16})
+    interpreted(recurrent_checks.chunks_survive_one_token_repeated, "cpu", "float16")
+    interpreted(recurrent_checks.a_broken_scan_gives_way, "cpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "dtype", "model"),
+    [(90, "bfloat16", "qwen3-next"), (80, "float16", "qwen3-next"), (80, "bfloat16", "granite-4-h-tiny")],
+)
+def test_recurrent_kernels_compile_once_and_fit(capability, dtype, model, compiled):
+    kernels = compiled(recurrent_checks.compiles, capability, dtype, model)
+    assert [name for name, _ in kernels] == ["_convolve", "_convolve", "_scan_chunks", "_scan_tokens"]
+    assert all(shared <= SHARED_MEMORY[capability] for _, shared in kernels), kernels
 
 
 def test_no_batch_size_compiles_again(compiled):

@@ -12,6 +12,7 @@
 #include "ops/groups.h"
 #include "ops/linear.h"
 #include "ops/low_rank.h"
+#include "ops/recurrent.h"
 #include "ops/rowwise.h"
 
 template <class... Ops>
@@ -30,7 +31,7 @@ struct Operations {
 
 // In the order of `Op` in native.py.
 using Tape = Operations<Pack, Unpack, Linear, LowRank, RmsNorm, Rope, GatedActivation, WriteCache, Attention,
-                        GroupedLinear, GroupedUnpack>;
+                        GroupedLinear, GroupedUnpack, Convolve, Scan>;
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 

@@ -60,20 +60,25 @@ struct Rope {
 };
 
 struct GatedActivation {
-    Size tokens, width, is_gelu;
-    Rows gate_up, out;
+    enum Kind : Size { SILU, GELU_TANH, SIGMOID, IDENTITY };  // in the order of `Activation` in base.py
+
+    Size tokens, width;
+    Kind kind;
+    Rows gates, ups, out;
 
     Scratch scratch() const { return {}; }
 
     void run(Worker& worker) const {
         worker.share(tokens, [&](Size token) {
-            const float* from = gate_up.row(token);
+            const float *from = gates.row(token), *up = ups.row(token);
             float* to = out.row(token);
             for (Size i = 0; i < width; i += LANES) {
-                const Floats gate = load(from + i, width - i);
+                Floats gate = load(from + i, width - i);
                 // (1 + tanh(u)) / 2 is sigmoid(2u).
-                const Floats argument = is_gelu ? 1.59576912f * (gate + 0.044715f * gate * gate * gate) : gate;
-                store(to + i, gate * sigmoid(argument) * load(from + width + i, width - i), width - i);
+                if (kind == GELU_TANH) gate *= sigmoid(1.59576912f * (gate + 0.044715f * gate * gate * gate));
+                else if (kind == SILU) gate *= sigmoid(gate);
+                else if (kind == SIGMOID) gate = sigmoid(gate);
+                store(to + i, gate * load(up + i, width - i), width - i);
             }
         });
     }
