@@ -83,6 +83,17 @@ class Share(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
+class Image:
+    """An image of a prompt, known to decode. It crosses as its file, which is far smaller than its pixels."""
+
+    file: bytes = field(repr=False)
+    digest: bytes  # of its pixels, and of how far they are scaled down
+    max_tokens: int
+    columns: int  # tokens in a row, where positions have rows and columns; otherwise 0
+    places: Sequence[int] = ()  # the indexes of its tokens in the prompt
+
+
+@dataclass(frozen=True, slots=True)
 class Job:
     """One sequence to generate. It is valid: tokenized, within limits, its adapter resident."""
 
@@ -99,6 +110,7 @@ class Job:
     share: Share = Share()
     token_types: Sequence[int] = ()  # where the prompt is a pair of texts
     unpooled: int = 0  # leading tokens that an embedding leaves out
+    images: tuple[Image, ...] = ()
 
 
 class ScoredToken(NamedTuple):
@@ -143,6 +155,7 @@ class Stats:
     prefix_hit_tokens: int = 0
     drafted_tokens: int = 0
     accepted_draft_tokens: int = 0
+    encoded_images: int = 0
 
 
 class CacheGroup(NamedTuple):
@@ -182,6 +195,7 @@ class ModelInfo:
     vector_size: int = 0  # an embedding's width, or a classifier's labels
     encoder_len: int | None = None  # of an encoder-decoder: the most tokens in a prompt, and one more than in a reply
     draft: "ModelInfo | None" = None  # of --draft_model, whose bytes are not among the above
+    image_tokens: int = 0  # what an image is scaled down to; 0 where the model takes only text
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from tests.support.shared import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = [line for name in ("storage", "tracing") for line in PROJECT["optional-dependencies"][name]]
-DISTRIBUTIONS = {"google": "protobuf", "grpc": "grpcio", "opentelemetry": "opentelemetry-sdk"}
+DISTRIBUTIONS = {"google": "protobuf", "grpc": "grpcio", "PIL": "pillow", "opentelemetry": "opentelemetry-sdk"}
 DISTRIBUTIONS["pydantic_core"] = "pydantic"  # which names its exact version
 FROM_TORCH = {"triton"}  # each CUDA build of torch names its own
 REACHED_THROUGH_TRANSFORMERS = {"tiktoken"}  # by the tokenizers that come as a checkpoint's own code

@@ -185,7 +185,7 @@ class CacheManager:
         for index in range(len(hashes), count):
             root = (job.cache_salt, job.adapter, sequence.long_rope)
             parent = hashes[-1] if hashes else sha256(ascii(root).encode()).digest()
-            hashes.append(sha256(parent + sequence.tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE]).digest())
+            hashes.append(sha256(parent + sequence.block_content(index)).digest())
         return hashes
 
 

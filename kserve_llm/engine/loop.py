@@ -12,6 +12,7 @@ from torch import Tensor
 from kserve_llm.config import EngineConfig
 from kserve_llm.engine.cache import CacheManager
 from kserve_llm.engine.draft_model import DraftModel
+from kserve_llm.engine.images.queue import ImageQueue
 from kserve_llm.engine.scheduler import ScheduledChunk, Scheduler
 from kserve_llm.engine.sequence import Sequence
 from kserve_llm.engine.speculate import Drafter
@@ -59,6 +60,8 @@ class Engine:
         )
         self._processors = Processors(config.logits_processors, info.folder, config.trust_remote_code)
         self._mask_threads = ThreadPoolExecutor(min(info.threads, 8), "masks")
+        tower = runner.local.tower
+        self._images = ImageQueue(tower, config.image_cache_size, self._stats, self._fail) if tower else None
         self._sequences: dict[int, Sequence] = {}
         self._in_flight: _InFlightStep | None = None
         self._outputs: list[Output] = []
@@ -83,6 +86,8 @@ class Engine:
             job = sequence.job
             self._sequences[job.id] = sequence
             try:
+                if self._images is not None and job.images:
+                    self._images.add(sequence)
                 if job.grammar is not None:
                     sequence.matcher = self.grammars.compile(job.grammar)
                 if job.processors:
@@ -112,6 +117,8 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
+        if self._images is not None:
+            self._images.poll(len(self._sequences))
         chunks = self.scheduler.schedule()
         try:
             if chunks:
@@ -144,7 +151,8 @@ class Engine:
         scored += range(len(tokens) - len(chunk.draft) - chunk.samples, len(tokens))
         old, new = self._cache.report_blocks(sequence)
         place = sequence.long_rope, sequence.slot, old
-        return BatchEntry(job.id, tokens, chunk.start, new, scored, job.adapter, *place, prompt_length=len(job.prompt))
+        entry = BatchEntry(job.id, tokens, chunk.start, new, scored, job.adapter, *place, prompt_length=len(job.prompt))
+        return sequence.images.added_to(entry) if sequence.images else entry
 
     def _start_masks(self, chunks: list[ScheduledChunk]) -> _Masks:
         return {

@@ -178,4 +178,5 @@ class Scheduler:
 
 
 def _is_ready(sequence: Sequence) -> bool:
-    return sequence.pending_row is None and (sequence.matcher is None or sequence.matcher.done())
+    compiled = sequence.matcher is None or sequence.matcher.done()
+    return sequence.pending_row is None and compiled and not sequence.awaits_images

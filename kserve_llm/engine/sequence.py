@@ -8,11 +8,12 @@ from concurrent.futures import Future
 import numpy as np
 from numpy.typing import NDArray
 
+from kserve_llm.engine.images.prompt import PromptImages
 from kserve_llm.engine.speculate import Drafter
 from kserve_llm.sampling.grammar import GrammarMatcher
 from kserve_llm.sampling.processors import ProcessorList
 from kserve_llm.sampling.rows import BadWords, History, Row
-from kserve_llm.types import FinishReason, Job, ModelInfo, ScoredToken, Start
+from kserve_llm.types import BLOCK_SIZE, FinishReason, Job, ModelInfo, ScoredToken, Start
 
 
 class Sequence:
@@ -22,6 +23,7 @@ class Sequence:
         self.job, self.sampling = job, job.sampling
         self.tokens = array("i", job.prompt)
         self.prompt_length = len(job.prompt)
+        self.images = PromptImages(job.images) if job.images else None
         # A step in flight may have sampled for it: from this row on, one token and up to all of that step's draft.
         self.pending_row: int | None = None
         self.pending_draft: list[int] = []
@@ -55,6 +57,10 @@ class Sequence:
         return len(self.tokens) - self.prompt_length
 
     @property
+    def awaits_images(self) -> bool:
+        return self.images is not None and bool(self.images.missing)
+
+    @property
     def needs_long_rope(self) -> bool:
         return self._rope_switch is not None and self.length > self._rope_switch
 
@@ -72,6 +78,11 @@ class Sequence:
         if self.prompt_scores is not None and len(self.prompt_scores) < self.prompt_length - 1:
             return len(self.prompt_scores)
         return len(self.tokens) - 1
+
+    def block_content(self, index: int) -> bytes:
+        """What a block adds to a prefix's hash: its tokens, and the pixels of the images that begin in it."""
+        tokens = self.tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE].tobytes()
+        return tokens + self.images.block_digests.get(index, b"") if self.images else tokens
 
     def rows(self, draft: list[int], masks: Iterable[NDArray[np.int32] | None], first_state: int) -> list[Row]:
         """A row for each mask: for the next token, and then for the one after each draft token."""

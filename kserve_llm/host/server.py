@@ -201,6 +201,8 @@ def _summary(service: Service, url: str, needs_key: bool) -> str:
     threads = f", {info.threads} threads" if info.device == "cpu" else ""
     draft = f"; its draft model has {format_size(info.draft.weight_bytes)}" if info.draft else ""
     quantized = f" in {info.quantization}" if info.quantization else ""
+    images = f"  images   {service.config.max_images} in a request, of up to {info.image_tokens:,} tokens each\n"
+    images = images if info.image_tokens else ""
     key = ' -H "Authorization: Bearer $KEY"' if needs_key else ""
     head = (
         f"{service.name} is ready\n"
@@ -215,7 +217,7 @@ def _summary(service: Service, url: str, needs_key: bool) -> str:
         )
     body = '{"text_input": "The capital of France is", "parameters": {"temperature": 0}}'
     return (
-        f"{head}  format   {service.prompts.format.summary}\n"
+        f"{head}  format   {service.prompts.format.summary}\n{images}"
         f"  cache    {info.num_blocks * BLOCK_SIZE:,} tokens in {format_size(info.cache_bytes)}; "
         f"{info.max_num_seqs} sequences at once, of up to {info.max_model_len:,} tokens\n"
         f"  try      curl {url}/v2/models/{service.name}/generate{key} -d '{body}'"

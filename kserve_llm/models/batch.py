@@ -8,6 +8,8 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from kserve_llm.models.images.rows import ImageRows
+
 Ints = NDArray[np.int32]
 
 
@@ -24,6 +26,8 @@ class BatchEntry(NamedTuple):
     slot: int | None = None  # the row of the runner's block tables that it keeps; by default, its place in the batch
     old_blocks: int = 0  # how many blocks that row holds already
     prompt_length: int = 0  # where an encoder's input ends
+    images: ImageRows | None = None
+    rope_shift: int = 0  # how far RoPE's position is from the index, behind images that have rows and columns
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,10 +50,21 @@ class Batch:
     adapters: list[str | None]  # [sequences]
     scored_rows: Ints
     prompt_lengths: list[int]  # [sequences]
+    images: dict[int, ImageRows]  # by their sequence's first row
+    rope_shifts: Ints  # [sequences]
 
     @property
     def has_pending_tokens(self) -> bool:
         return bool(self.tokens.min() < 0)
+
+    def rope_rows(self, max_model_len: int) -> Ints:
+        """Each token's row in the RoPE tables. Tokens with three positions have rows of their own, past the context."""
+        rows: Ints = self.positions + (self.long_rope * max_model_len + self.rope_shifts).repeat(np.diff(self.starts))
+        for first, part in self.images.items():
+            if part.positions is not None:
+                stop = first + part.positions.shape[1]
+                rows[first:stop] = max_model_len + np.arange(first, stop)
+        return rows
 
     @classmethod
     def build(cls, entries: Sequence[BatchEntry]) -> Self:
@@ -76,4 +91,6 @@ class Batch:
             adapters=[entry.adapter for entry in entries],
             scored_rows=np.array(scored, np.int32),
             prompt_lengths=[entry.prompt_length for entry in entries],
+            images={first: entry.images for first, entry in zip(bounds, entries, strict=False) if entry.images},
+            rope_shifts=np.array([entry.rope_shift for entry in entries], np.int32),
         )

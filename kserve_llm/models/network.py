@@ -44,6 +44,8 @@ class Inputs:
     positions: Tensor  # [tokens] int32
     rope_rows: Tensor  # [tokens] int32: the position, plus `max_model_len` in a sequence with `long_rope`
     layout: Layout
+    image_rows: Tensor | None = None  # these two only in a step with images, which is never captured
+    deepstack: tuple[Tensor, ...] = ()  # added to those rows after each of the first layers
 
 
 class Network(Protocol):
@@ -71,6 +73,10 @@ class Network(Protocol):
         """Make the cache and the buffers, in place of any earlier ones."""
 
     def embed(self, tokens: Tensor, out: Tensor) -> None: ...
+
+    def set_positions(self, first_row: int, positions: Tensor) -> None:
+        """Give the next step's tokens from this row on a time, a row and a column each, as `[3, tokens]`."""
+        raise NotImplementedError
 
     def run(self, hidden: Tensor, inputs: Inputs, batch: Batch) -> Tensor:
         """From embeddings, which it may overwrite, to the head's input for every row.

@@ -66,7 +66,7 @@ class InputBuffers:
         for name, values, size, padding in (
             ("tokens", batch.tokens, tokens, 0),
             ("positions", batch.positions, tokens, 0),
-            ("rope_rows", batch.positions + (batch.long_rope * self._max_model_len).repeat(counts), tokens, 0),
+            ("rope_rows", batch.rope_rows(self._max_model_len), tokens, 0),
             ("token_sources", sources.repeat(counts), tokens, self._no_source),
             ("table_starts", (batch.slots * self._width).repeat(counts), tokens, padding_cell),
             ("scored_rows", batch.scored_rows, tokens, 0),

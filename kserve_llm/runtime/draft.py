@@ -30,6 +30,7 @@ def draft_config(config: EngineConfig, device: torch.device, threads: int) -> En
         dtype=config.dtype,
         kernels=config.kernels,
         threads=threads,
+        max_images=0,
         gpu_memory_utilization=config.gpu_memory_utilization,
     )
 

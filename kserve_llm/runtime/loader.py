@@ -19,6 +19,7 @@ from kserve_llm.models.fused.families import Architecture
 from kserve_llm.models.fused.reader import LayerReader
 from kserve_llm.models.fused.rope import NotFused
 from kserve_llm.models.fused.sizer import Sizer
+from kserve_llm.models.images.tower import IMAGE_TOKENS, Tower, load_tower
 from kserve_llm.models.network import Network
 from kserve_llm.models.ranks import Rank
 from kserve_llm.models.task import choose_task
@@ -78,6 +79,8 @@ class Loader:
         self._weight_bytes = functools.cache(self._estimate)
         self._draft = self._draft_loader() if config.draft_model and rank.index == 0 else None
         self._draft_network: Network | None = None
+        self._tower: Tower | None = None
+        self._image_tokens = config.max_image_tokens or IMAGE_TOKENS[self.device.type]
         if rank.index == 0:  # before any rank has taken its share
             spare = sizing.spare_memory(config, self.device, rank)
             spare -= self._draft._weight_bytes(self._draft._format) if self._draft else 0
@@ -107,6 +110,8 @@ class Loader:
                 from kserve_llm.models.hf.seq2seq import load_seq2seq
 
                 return load_seq2seq(self.folder, self._hf_config, self.config, self._kernels, self._format)
+            if self.config.max_images and self.rank.index == 0:
+                self._tower = load_tower(self.folder, self._hf_config, self._architecture, checkpoint, self._kernels)
             if self._architecture is None:
                 from kserve_llm.models.hf.general import load_general
 
@@ -121,6 +126,9 @@ class Loader:
             adapters = Adapters(network, kernels, config, self._open_checkpoint) if config.serves_adapters else None
             memory = self.divide_memory(network, adapters)
             runner = self._runner(network, adapters, memory)
+            if (tower := self._tower) is not None:
+                runner.tower, weight_bytes = tower, runner.info.weight_bytes + tower.nbytes
+                runner.info = replace(runner.info, image_tokens=self._image_tokens, weight_bytes=weight_bytes)
             if self._draft is not None and (small := self._draft_network) is not None:
                 length = min(memory.max_model_len, self._draft._limits.max_model_len)
                 length = min(length, small.rope_switch or length)
@@ -277,6 +285,8 @@ class Loader:
         layers = [(target.projection.linear, self._dtype) for target in network.targets.values()]
         rows = limits.max_num_batched_tokens
         scratch = max(layer.scratch_bytes(rows, dtype) for layer, dtype in [*layers, (network.head, torch.float32)])
+        if self._tower is not None:  # it runs beside the steps, so the two peaks add up
+            peak += self._tower.peak_bytes(min(self._image_tokens, limits.max_model_len))
         return sizing.spare_memory(self.config, device, self.rank) - peak - sampler - scratch
 
 

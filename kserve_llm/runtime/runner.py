@@ -8,6 +8,7 @@ from torch import Tensor
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.kernels.reference import Kernels
 from kserve_llm.models.batch import Batch
+from kserve_llm.models.images.tower import Tower
 from kserve_llm.models.network import Network
 from kserve_llm.runtime.stepper import Stepper
 from kserve_llm.types import AdapterSpec, ModelInfo
@@ -24,6 +25,7 @@ class LocalRunner:
     def __init__(self, info: ModelInfo, network: Network, stepper: Stepper, adapters: "Adapters | None") -> None:
         self.info, self.local = info, self
         self.draft: LocalRunner | None = None  # of --draft_model, on rank 0; it has a page for each of this one's
+        self.tower: Tower | None = None  # on rank 0, where the model takes images
         self._network, self._stepper, self._adapters = network, stepper, adapters
         if info.kernels == "triton":
             # Some steps run the head outside a graph, and to compile it then would stall every stream.

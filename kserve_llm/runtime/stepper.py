@@ -14,6 +14,7 @@ from kserve_llm.models.network import Network
 from kserve_llm.models.ranks import Rank
 from kserve_llm.runtime.buffers import InputBuffers, Shape
 from kserve_llm.runtime.graphs import Run, capture_graphs
+from kserve_llm.runtime.images import embed_images
 from kserve_llm.types import BLOCK_SIZE
 
 if TYPE_CHECKING:
@@ -78,7 +79,8 @@ class Stepper:
             self.graph_states = None
 
     def forward(self, batch: Batch) -> Tensor:
-        return self._forward(batch, self._choose_shape(batch, padded=bool(self._graphs)), self._graphs)
+        graphs = {} if batch.images else self._graphs
+        return self._forward(batch, self._choose_shape(batch, padded=bool(graphs)), graphs)
 
     def _forward(self, batch: Batch, shape: Shape, graphs: dict[Shape, Run]) -> Tensor:
         adapters, scored = self._adapters, len(batch.scored_rows)
@@ -90,7 +92,8 @@ class Stepper:
             graphs[shape]()
             return self.graph_states[:scored]
         views = self._views(shape)
-        states = self._run_tape(views, batch) if self._records_tapes else self._run_plainly(views, batch)
+        taped = self._records_tapes and not batch.images
+        states = self._run_tape(views, batch) if taped else self._run_plainly(views, batch)
         return states if scored == len(states) else states.index_select(0, self._buffers.scored_rows[:scored])
 
     def _padded(self, sizes: tuple[int, ...], most: int, *, mixed: bool) -> list[Shape]:
@@ -120,7 +123,8 @@ class Stepper:
 
     def _run_plainly(self, views: _Views, batch: Batch) -> Tensor:
         self._embed(views, batch)
-        return self._network.run(views.hidden, views.inputs, batch)
+        inputs = embed_images(self._network, batch, views.hidden, views.inputs) if batch.images else views.inputs
+        return self._network.run(views.hidden, inputs, batch)
 
     def _run_tape(self, views: _Views, batch: Batch) -> Tensor:
         def run() -> None:

@@ -12,8 +12,11 @@ _ALIGNMENT = 64  # bytes: kernels are compiled for aligned pointers
 
 
 def upload(values: Any, dtype: type[np.generic], device: torch.device) -> Tensor:
-    """A new tensor. It goes through pinned memory, so that the copy does not wait for the work ahead of it."""
-    tensor = torch.from_numpy(np.asarray(values, dtype))
+    return to_device(torch.from_numpy(np.asarray(values, dtype)), device)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """It goes through pinned memory, so that the copy does not wait for the work ahead of it."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 

@@ -19,6 +19,8 @@ from kserve_llm.service.adapters.store import AdapterStore
 from kserve_llm.service.choice import Choice
 from kserve_llm.service.constraints.cache import Constraints
 from kserve_llm.service.generation import Generation
+from kserve_llm.service.images.placing import ReadImage
+from kserve_llm.service.images.reader import ImageReader
 from kserve_llm.service.metrics import Metrics
 from kserve_llm.service.pipeline import TextPipeline
 from kserve_llm.service.pooling import Pooler
@@ -97,7 +99,7 @@ class Service:
             self.pooler = Pooler(self.prompts, config, info)
         self._operator_defaults = validate.operator_defaults(config, info.vocab_size)
         self._model_defaults = validate.model_defaults(info.generation_config)
-        self._pipeline = TextPipeline(self.prompts, Constraints(config, info, tokenizer))
+        self._pipeline = TextPipeline(self.prompts, Constraints(config, info, tokenizer), ImageReader(config, info))
         self._processors = Processors(config.logits_processors, info.folder, config.trust_remote_code)
         if names := ", ".join(self._processors.names):
             logger.warning("Logits processors run the operator's own code inside this server: %s", names)
@@ -153,7 +155,12 @@ class Service:
         config, vocabulary = self.config, pipeline.prompts.vocabulary
         layers = (self._operator_defaults, request.defaults, self._model_defaults, request.fallbacks)
         parameters = validate.merged(request.parameters, *layers, Parameters(seed=secrets.randbits(53)))
-        prompts = await pipeline.run(request.prompts, lambda: self._encode(pipeline.prompts, request, parameters))
+        marked, images = await pipeline.images.read(request.prompts, request.cache_salt or "")
+        if images:
+            if resolved and any(files.changes_tower for _, files, _ in resolved.members):
+                raise InvalidRequest("must hold no image: the adapter's vision weights are not applied", field="prompt")
+            request = replace(request, prompts=marked)
+        prompts = await pipeline.run(marked, lambda: self._encode(pipeline.prompts, request, parameters, images))
         samplings = [
             validate.sampling_for(parameters, request.parameters, len(prompt.ids), self.info, request.clamp_max_tokens)
             for prompt in prompts
@@ -187,6 +194,7 @@ class Service:
                     bad_words=bad_words,
                     token_types=prompt.token_types,
                     unpooled=prompt.unpooled,
+                    images=prompt.images,
                 )
                 choices.append(
                     Choice(len(choices), job, prompt, enforcement, request, parameters, vocabulary, continues)
@@ -204,7 +212,9 @@ class Service:
             raise stopped
         return generation
 
-    def _encode(self, encoder: Prompts, request: Request, parameters: Parameters) -> list[Encoded]:
+    def _encode(
+        self, encoder: Prompts, request: Request, parameters: Parameters, images: list[ReadImage]
+    ) -> list[Encoded]:
         if request.pooling:
             return self.pooler.encode(request)
         for spec in request.processors:
@@ -212,7 +222,7 @@ class Service:
         keep = validate.kept_tokens(parameters, request.parameters, self.info)
         prompts = []
         for prompt in request.prompts:
-            encoded = encoder.encode(prompt, request.add_special_tokens, keep)
+            encoded = encoder.encode(prompt, request.add_special_tokens, keep, images)
             if not encoded.ids:
                 if (bos := encoder.tokenizer.bos_token_id) is None:
                     raise InvalidRequest("must not be empty: this model has no BOS token", field="prompt")

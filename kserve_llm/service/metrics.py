@@ -27,6 +27,7 @@ _TOTALS = {
     "prefix_hit_tokens": "Prompt tokens that were found in the cache.",
     "drafted_tokens": "Tokens that speculation proposed.",
     "accepted_draft_tokens": "Proposed tokens that the model drew too.",
+    "encoded_images": "Images that the vision tower encoded. A repeat is not counted.",
 }
 
 

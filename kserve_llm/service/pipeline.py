@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.service.adapters.sandbox import OverLimit
 from kserve_llm.service.constraints.cache import Constraints
+from kserve_llm.service.images.reader import ImageReader
 from kserve_llm.service.request import Chat, Prompt
 from kserve_llm.service.text.prompt import Prompts
 from kserve_llm.system.threads import Pool
@@ -24,8 +25,10 @@ class TextPipeline:
     Those of adapters have threads of their own, and each takes one at a time, so a slow template holds up few others.
     """
 
-    def __init__(self, prompts: Prompts, constraints: Constraints, *, of_adapter: bool = False) -> None:
-        self.prompts, self.constraints = prompts, constraints
+    def __init__(
+        self, prompts: Prompts, constraints: Constraints, images: ImageReader, *, of_adapter: bool = False
+    ) -> None:
+        self.prompts, self.constraints, self.images = prompts, constraints, images
         self._threads = _FOR_ADAPTERS if of_adapter else _FOR_MODELS
         self._turns = [asyncio.Lock() if of_adapter else contextlib.nullcontext() for _ in ("ordinary", "large")]
 
@@ -39,7 +42,8 @@ class TextPipeline:
             raise InvalidRequest(f"take the adapter's chat template too much {limit}", field="messages") from None
 
     async def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
-        return (await self.run([prompt], lambda: self.prompts.encode(prompt, add_special_tokens))).ids
+        (prompt,), images = await self.images.read([prompt])
+        return (await self.run([prompt], lambda: self.prompts.encode(prompt, add_special_tokens, None, images))).ids
 
     async def token_spans(self, text: str, add_special_tokens: bool | None = None) -> list[tuple[int, int, int]]:
         return await self.run([text], lambda: self.prompts.spans(text, add_special_tokens))

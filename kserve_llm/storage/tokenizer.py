@@ -56,6 +56,8 @@ def _read(folder: Path, trust_remote_code: bool) -> Any:
         file = None if "auto_map" in settings or (folder / "vocab.json").is_file() else vocabulary_file(folder)
         return _converted(file) if file else automatic()
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    if tokenizer.chat_template is None and (of_processor := folder / "chat_template.json").is_file():
+        tokenizer.chat_template = read_json(of_processor).get("chat_template")  # as models with a tower keep it
     if tokenizer.eos_token is None and (folder / "config.json").is_file():
         # Old checkpoints, such as GPT-2, leave it to the class to name their special tokens.
         known = tokenizer.get_vocab()

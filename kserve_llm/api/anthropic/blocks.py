@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field
 
 from kserve_llm.api.fields.base import Ignored, Kind, RequestSchema
 from kserve_llm.errors import excerpt
+from kserve_llm.service.images.marks import image_mark, join_parts
 from kserve_llm.service.request import Message, ToolCall
 
 _SIGNATURE_PREFIX = "kserve-llm:"
@@ -53,6 +54,39 @@ class TextBlock(Block):
     """The text."""
     citations: Ignored = None
     parsed_output: Ignored = None
+
+
+class Base64Source(RequestSchema):
+    """An image in the request."""
+
+    type: Kind[Literal["base64"]]
+    media_type: Ignored = None
+    data: str
+    """A JPEG, PNG, WebP or GIF file, in base64."""
+
+    @property
+    def url(self) -> str:
+        return f"data:;base64,{self.data}"
+
+
+class URLSource(RequestSchema):
+    """An image to fetch."""
+
+    type: Kind[Literal["url"]]
+    url: str
+    """A data URL, or one on a host that the server allows."""
+
+
+class ImageBlock(Block):
+    """An image, for a model that takes them."""
+
+    type: Kind[Literal["image"]]
+    source: Annotated[Base64Source | URLSource, Field(discriminator="type"), of_types("base64", "url")]
+    """Where it is."""
+
+    @property
+    def text(self) -> str:
+        return image_mark(self.source.url)
 
 
 class ThinkingBlock(Block):
@@ -105,7 +139,11 @@ class ToolReferenceBlock(Block):
 
 
 _ResultBlocks = list[
-    Annotated[TextBlock | ToolReferenceBlock, Field(discriminator="type"), of_types("text", "tool_reference")]
+    Annotated[
+        TextBlock | ImageBlock | ToolReferenceBlock,
+        Field(discriminator="type"),
+        of_types("text", "image", "tool_reference"),
+    ]
 ]
 
 
@@ -123,7 +161,7 @@ class ToolResultBlock(Block):
     """`failed` is another way to say `is_error`."""
 
     def message(self) -> Message:
-        text = "\n".join(block.text for block in self.content)
+        text = join_parts(block.text for block in self.content)
         failed = self.is_error or self.status == "failed"
         return Message("tool", f"Error: {text}" if failed else text, tool_call_id=self.tool_use_id)
 

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from kserve_llm.api.anthropic.blocks import (
     Block,
+    ImageBlock,
     TextBlock,
     ThinkingBlock,
     ToolChangeBlock,
@@ -19,6 +20,7 @@ from kserve_llm.api.anthropic.blocks import (
 )
 from kserve_llm.api.fields.base import Ignored, Int, Kind, RequestSchema, Unsupported
 from kserve_llm.config import Config
+from kserve_llm.service.images.marks import join_parts
 from kserve_llm.service.request import Chat, Message, Tool
 
 # Claude Code starts its system prompt with this line. It differs from chat to chat, so it would defeat the cache.
@@ -26,9 +28,9 @@ _BILLING_HEADER = "x-anthropic-billing-header:"
 _TextBlocks = list[Annotated[TextBlock, of_types("text")]]
 _Blocks = list[
     Annotated[
-        TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | ToolChangeBlock,
+        TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | ToolChangeBlock,
         Field(discriminator="type"),
-        of_types("text", "thinking", "redacted_thinking", "tool_use", "tool_result", "tool_addition", "tool_removal"),
+        of_types(*"text image thinking redacted_thinking tool_use tool_result tool_addition tool_removal".split()),
     ]
 ]
 _ROLES = {ThinkingBlock: "assistant", ToolUseBlock: "assistant", ToolResultBlock: "user", ToolChangeBlock: "system"}
@@ -40,7 +42,7 @@ class InputMessage(RequestSchema):
     role: Literal["user", "assistant", "system"]
     """A system message is rendered in its place."""
     content: Annotated[_Blocks, or_text(_Blocks)]
-    """A text, or blocks. Images and documents are not supported."""
+    """A text, or blocks. Documents are not supported."""
     clear_at: Literal["never", "next_user_message"] = "never"
     """Whether a system message is left out once a user's message follows it."""
     output_config: Ignored = None
@@ -227,7 +229,7 @@ def _without_billing_header(text: str) -> str:
 
 def _turn(role: str, blocks: Sequence[Block]) -> list[Message]:
     """A tool's results are messages of their own, and come before the text that the user sent with them."""
-    text = "\n".join(block.text for block in blocks if isinstance(block, TextBlock) and block.text)
+    text = join_parts(filter(None, (block.text for block in blocks if isinstance(block, TextBlock | ImageBlock))))
     if role == "assistant":
         thoughts = (block.reasoning() for block in blocks if isinstance(block, ThinkingBlock))
         calls = tuple(block.call() for block in blocks if isinstance(block, ToolUseBlock))

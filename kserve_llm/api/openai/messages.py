@@ -3,18 +3,20 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Discriminator, Field, Tag
 
 from kserve_llm.api.fields.base import Ignored, Int, Kind, RequestSchema, Unsupported
+from kserve_llm.service.images.marks import image_mark, join_parts
 from kserve_llm.service.request import Chat, Message, Tool, ToolCall
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Budget = Annotated[Int, Field(ge=-1, lt=2**31)]
+Detail = Literal["auto", "low", "high", "original"]
 ROLES = {"developer": "system"}  # as templates know them
 
 
 class TextPart(RequestSchema):
-    """A part of a message or of thinking. Images, audio and files are not supported."""
+    """A part of a message or of thinking. Audio and files are not supported."""
 
     type: Kind[Literal["text", "input_text", "output_text", "reasoning_text", "summary_text"]]
     text: str
@@ -26,11 +28,47 @@ class TextPart(RequestSchema):
     prompt_cache_breakpoint: Ignored = None
 
 
-Content = str | list[TextPart]
+class ImageURL(RequestSchema):
+    """Where an image is."""
+
+    url: str
+    """A data URL, or one on a host that the server allows."""
+    detail: Detail | None = None
+    """`low` scales the image down to about 256 tokens."""
 
 
-def text_of(content: Content) -> str:
-    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+class ImagePart(RequestSchema):
+    """An image, for a model that takes them."""
+
+    type: Kind[Literal["image_url", "input_image"]]
+    image_url: str | ImageURL
+    """Its URL. Chats put it in an object."""
+    detail: Detail | None = None
+    """As in `image_url`, which wins."""
+    file_id: Unsupported = None
+    cache_control: Ignored = None
+    prompt_cache_breakpoint: Ignored = None
+
+    @property
+    def text(self) -> str:
+        given = self.image_url
+        if isinstance(given, str):
+            return image_mark(given, self.detail)
+        return image_mark(given.url, given.detail or self.detail)
+
+
+def _part_type(part: Any) -> str:
+    kind = part.get("type") if isinstance(part, dict) else getattr(part, "type", None)
+    return "an image" if kind in ("image_url", "input_image") else "a text"
+
+
+Part = Annotated[Annotated[TextPart, Tag("a text")] | Annotated[ImagePart, Tag("an image")], Discriminator(_part_type)]
+Content = str | list[Part]
+
+
+def text_of(content: str | Sequence[Part]) -> str:
+    """Each image stands in it as a mark."""
+    return content if isinstance(content, str) else join_parts(part.text for part in content)
 
 
 class FunctionDefinition(RequestSchema):
@@ -89,7 +127,7 @@ class ChatMessage(RequestSchema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     """`developer` is rendered as `system`."""
     content: Content = ""
-    """A text, or text parts, which are joined by line breaks."""
+    """A text, or parts. Texts in a row are joined by line breaks."""
     name: str | None = None
     """The speaker's name, for templates that write it."""
     tool_calls: list[EarlierCall] = Field(default_factory=list)

@@ -27,6 +27,8 @@ class ModelCard(ResponseDict):
     """An adapter's base model."""
     max_model_len: int | None
     """Most tokens in a prompt plus its reply. Null while loading."""
+    input_modalities: list[Literal["text", "image"]] | None
+    """What a prompt may hold. Null while loading."""
     name: str
     """KServe's name for the id."""
     ready: bool
@@ -65,6 +67,7 @@ def _card(service: Service, name: str, adapter: bool) -> ModelCard:
         "root": name if adapter else service.name,
         "parent": service.name if adapter else None,
         "max_model_len": context,
+        "input_modalities": (["text", "image"] if service.info.image_tokens else ["text"]) if service.ready else None,
         "name": name,
         "ready": service.ready,
         "type": "model",

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from kserve_llm.api.v2.routes import ready
 from kserve_llm.errors import InvalidRequest, RequestError
 from kserve_llm.parameters import PARAMETERS, Parameters
 from kserve_llm.service.catalog import Target
+from kserve_llm.service.images.marks import image_mark
 from kserve_llm.service.request import Chunk, Request
 from kserve_llm.service.validate import room
 
@@ -25,6 +27,13 @@ _VERSION = next((each.version for each in importlib.metadata.distributions(name=
 # As in TGI, generation_config.json does not apply, so each parameter that it could set has its plain default.
 _PLAIN = {name: each.metadata["default"] for name, each in PARAMETERS.items() if each.metadata["from_model"]}
 _FIELD_NAMES = {"prompt": "inputs", "max_tokens": "max_new_tokens", "n": "best_of"}
+_IMAGE = re.compile(r"!\[\]\(((?:data|https?):[^()]*+)\)")
+
+
+def _prompt(inputs: str, target: Target) -> str:
+    """As in TGI, `![](url)` is an image for a model that takes them, and text for any other."""
+    target.service.require_ready()
+    return _IMAGE.sub(lambda found: image_mark(found[1]), inputs) if target.service.info.image_tokens else inputs
 
 
 def _request(body: GenerateRequest, target: Target) -> Request:
@@ -45,7 +54,7 @@ def _request(body: GenerateRequest, target: Target) -> Request:
     if not samples and (options.do_sample is False or asked.temperature is not None):
         asked = replace(asked, temperature=0.0)
     return Request(
-        prompts=[body.inputs],
+        prompts=[_prompt(body.inputs, target)],
         # Clients send `stop: []` for none, which must not hide the operator's.
         parameters=replace(asked, stop=asked.stop or None),
         defaults=replace(Parameters(**_PLAIN), temperature=float(samples)),
@@ -106,7 +115,7 @@ async def _info(call: Call) -> Info:
     from_hub = config.model_id and "://" not in config.model_id and not os.path.exists(config.model_id)
     return Info(
         model_id=config.source if from_hub else service.name,
-        model_pipeline_tag="text-generation",
+        model_pipeline_tag="image-text-to-text" if info.image_tokens else "text-generation",
         model_dtype=info.dtype,
         model_device_type=info.device.partition(":")[0],
         max_concurrent_requests=capacity,

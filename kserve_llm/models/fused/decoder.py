@@ -75,7 +75,9 @@ class Decoder(Network):
         sharing = dict(zip(kinds, self._parts, strict=True))
         self._buffers = [part.new_buffers(new) for part in sharing.values()]
         self._buffers_of = [list(sharing).index(kind) for kind in kinds]
-        tables = {rope: rope.table(max_model_len, kernels.device) for rope in set(self._model.ropes) if rope}
+        lengths = {rope: max_model_len + max_tokens * bool(rope.sections) for rope in set(self._model.ropes) if rope}
+        self._tables = tables = {rope: rope.table(length, kernels.device) for rope, length in lengths.items()}
+        self._first_spare_row = max_model_len  # of those tables, for `set_positions`
         for part in self._attentions:
             part.rope_table = tables[part.rope] if part.rope else None
             part.cache = kernels.new_cache(blocks, part.kv_heads, head_dim, head_dim)
@@ -84,6 +86,11 @@ class Decoder(Network):
         self._embedding.rows(tokens, out)
         if self.embedding_scale != 1:
             out.mul_(self.embedding_scale)
+
+    def set_positions(self, first_row: int, positions: Tensor) -> None:
+        first = self._first_spare_row + first_row
+        for rope, table in self._tables.items():
+            table[first : first + positions.shape[1]] = rope.mixed_rows(table, positions)
 
     def run(self, hidden: Tensor, inputs: Inputs, batch: Batch) -> Tensor:
         kernels, eps, x = self._kernels, self._model.norm_eps, self._x[: len(hidden)]
@@ -94,5 +101,7 @@ class Decoder(Network):
             self._rank.all_reduce(x)
             if self._output_norms:
                 kernels.rms_norm(x, self._output_norms[index], eps, x)
+            if inputs.image_rows is not None and index % 2 and index // 2 < len(inputs.deepstack):
+                x.index_add_(0, inputs.image_rows, inputs.deepstack[index // 2])
             kernels.rms_norm(x, self._input_norms[index + 1], eps, x, residual=hidden)
         return x

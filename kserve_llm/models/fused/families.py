@@ -61,6 +61,7 @@ FAMILIES = {  # by model_type
     "mistral": Family(windows="all"),
     "qwen2": Family(qkv_bias=True, windows="by_layer_type"),
     "qwen3": replace(_BIASED, head_norms=("q_norm", "k_norm"), windows="by_layer_type"),
+    "qwen3_vl_text": replace(_BIASED, head_norms=("q_norm", "k_norm")),
     "smollm3": replace(_BIASED, mlp_bias="mlp_bias", windows="by_layer_type", rope_layers="no_rope_layers"),
     "granite": replace(_BIASED, mlp_bias="mlp_bias", multipliers=True),
     "phi3": Family(qkv=("qkv_proj",), gate_up=("gate_up_proj",), windows="all", partial_rope=True),
@@ -71,19 +72,32 @@ FAMILIES = {  # by model_type
 }
 
 
+def _family_of(hf_config: Any) -> Family:
+    """A model with a tower is of its text model's family, unless it has a row of its own."""
+    if hf_config.model_type in FAMILIES:
+        return FAMILIES[hf_config.model_type]
+    has_tower = any(getattr(hf_config, name, None) for name in ("vision_config", "audio_config"))
+    if (model_type := (hf_config.get_text_config() if has_tower else hf_config).model_type) not in FAMILIES:
+        raise NotFused(f"{model_type} is not one of its families")
+    body = "text_model" if hf_config.model_type in ("idefics2", "idefics3", "smolvlm") else "language_model"
+    return replace(FAMILIES[model_type], body=f"model.{body}")
+
+
+def _is_tied(config: Any) -> bool:
+    return bool(getattr(config, "tie_word_embeddings", False))
+
+
 class Architecture:
     """One model's shape: its config, read as its family says. Raises `NotFused` for what the decoder lacks."""
 
     def __init__(self, hf_config: Any) -> None:
-        if hf_config.model_type not in FAMILIES:
-            raise NotFused(f"{hf_config.model_type} is not one of its families")
-        self.family = family = FAMILIES[hf_config.model_type]
+        self.family = family = _family_of(hf_config)
         self._config = config = hf_config.get_text_config()
         if getattr(config, "is_heterogeneous", False):
             raise NotFused("the layers have configs of their own")
         if (activation := self.setting(family.activation)) not in _ACTIVATIONS:
             raise NotFused(f"the activation is {activation}")
-        self.activation, self.tied = _ACTIVATIONS[activation], bool(hf_config.tie_word_embeddings)
+        self.activation, self.tied = _ACTIVATIONS[activation], _is_tied(hf_config) or _is_tied(config)
         self.vocab_size: int = config.vocab_size
         self.hidden_size: int = config.hidden_size
         self.mlp_size: int = config.intermediate_size

@@ -13,8 +13,8 @@ from kserve_llm.models.network import Projection, TargetModule
 from kserve_llm.models.ranks import Rank
 from kserve_llm.models.weights.checkpoint import Checkpoint
 
-# Where checkpoints keep the layers: with a head, without one, and beside a vision tower in either of two spellings.
-STORED_BODIES = ("model.", "", "language_model.model.", "model.language_model.")
+# Where checkpoints keep the layers: with a head, without one, and beside a vision tower in one of three spellings.
+STORED_BODIES = ("model.", "", "language_model.model.", "model.language_model.", "model.text_model.")
 _Modules = dict[str, tuple[int, tuple[slice, ...]]]  # by name: the output features, and those that this rank holds
 
 

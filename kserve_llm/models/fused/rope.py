@@ -21,12 +21,21 @@ class Rope:
 
     frequencies: tuple[tuple[Tensor, float], ...]  # each with its scale; LongRoPE has a short set and a long one
     switch: int | None = None
+    sections: tuple[int, ...] = ()  # how many frequencies follow an image's time, its rows and its columns
 
     def table(self, length: int, device: torch.device) -> Tensor:
         """`length` rows of cosines and sines for each set of frequencies."""
         positions = torch.arange(length, dtype=torch.float32, device=device)[:, None]
         sets = [(positions * frequencies.to(device), scale) for frequencies, scale in self.frequencies]
         return torch.cat([torch.cat((angles.cos(), angles.sin()), dim=1).mul_(scale) for angles, scale in sets])
+
+    def mixed_rows(self, table: Tensor, positions: Tensor) -> Tensor:
+        """Rows for `[3, tokens]` positions, whose three axes take turns over the frequencies."""
+        rows = table[positions].unflatten(2, (2, -1))
+        for axis in (1, 2):
+            own = slice(axis, 3 * self.sections[axis], 3)
+            rows[0, ..., own] = rows[axis, ..., own]
+        return rows[0].flatten(1)
 
 
 def read_rope(config: Any, head_dim: int, layer_type: str | None, may_be_partial: bool) -> Rope:
@@ -43,6 +52,7 @@ def read_rope(config: Any, head_dim: int, layer_type: str | None, may_be_partial
     else:
         short = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
     if kind != "longrope":  # GGUF keeps Llama 3's scaling only as a divisor for each frequency
-        return Rope(((short[0] / torch.tensor(getattr(config, "rope_freqs", 1.0)), short[1]),))
+        frequencies = short[0] / torch.tensor(getattr(config, "rope_freqs", 1.0)), short[1]
+        return Rope((frequencies,), sections=tuple(parameters.get("mrope_section") or ()))
     switch = parameters["original_max_position_embeddings"]
     return Rope((short, ROPE_INIT_FUNCTIONS[kind](config, seq_len=switch + 1, layer_type=layer_type)), switch)

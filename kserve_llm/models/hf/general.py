@@ -9,7 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 from transformers.quantizers.auto import AutoHfQuantizer
 
 from kserve_llm.config import EngineConfig
@@ -68,7 +73,7 @@ class _GeneralNetwork(WrappedModel):
 
 def load_general(folder: Path, hf_config: Any, config: EngineConfig, kernels: Kernels, format: Format) -> Network:
     name = architecture_name(hf_config)
-    if type(hf_config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not runs_own_code(hf_config, config):
+    if _auto_class(hf_config, config) is None:
         own_code = "AutoModelForCausalLM" in getattr(hf_config, "auto_map", ())
         remedy = "; pass --trust_remote_code to run its own code" if own_code else ""
         raise StartupError(f"transformers cannot run {name} as a causal language model{remedy}")
@@ -134,6 +139,13 @@ def _check_quantization(hf_config: Any, config: EngineConfig) -> str | None:
     return scheme.name
 
 
+def _auto_class(hf_config: Any, config: EngineConfig) -> Any:
+    """A model with a vision tower may have no class for text alone. Its own runs text too."""
+    if type(hf_config) in MODEL_FOR_CAUSAL_LM_MAPPING or runs_own_code(hf_config, config):
+        return AutoModelForCausalLM
+    return AutoModelForImageTextToText if type(hf_config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING else None
+
+
 def _options(config: EngineConfig, dtype: torch.dtype) -> dict[str, Any]:
     # Eager attention is each model's own definition: the others drop soft caps and sinks.
     return {"dtype": dtype, "attn_implementation": "eager", "trust_remote_code": config.trust_remote_code}
@@ -141,14 +153,15 @@ def _options(config: EngineConfig, dtype: torch.dtype) -> dict[str, Any]:
 
 def _build(hf_config: Any, config: EngineConfig, device: torch.device, dtype: torch.dtype) -> Any:
     with device:
-        return AutoModelForCausalLM.from_config(hf_config, **_options(config, dtype)).eval().requires_grad_(False)
+        model = _auto_class(hf_config, config).from_config(hf_config, **_options(config, dtype))
+    return model.eval().requires_grad_(False)
 
 
 def _read(folder: Path, hf_config: Any, config: EngineConfig, kernels: Kernels) -> Any:
     if config.random_weights:
         torch.manual_seed(0)
         return _build(hf_config, config, kernels.device, kernels.dtype)
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = _auto_class(hf_config, config).from_pretrained(
         folder,
         config=hf_config,
         device_map=kernels.device,

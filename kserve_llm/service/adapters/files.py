@@ -26,6 +26,7 @@ class AdapterFiles:
     values: int  # numbers that will be resident
     tokenizer: TokenizerFiles
     signature: object  # None while the files are so new that another write could leave it the same
+    changes_tower: bool = False  # those weights are left out, so it serves only text
 
 
 def signature(folder: Folder, largest: int) -> tuple[tuple[str, int, int, int, int], ...]:
@@ -70,4 +71,5 @@ def read_files(folder: Folder, config: Config, largest: int) -> AdapterFiles:
     kept = [name for name in tensors if (".lora_" in name or name.endswith(saved)) and not is_in_tower(name)]
     values = sum(math.prod(tensors[name].shape) for name in kept)
     settled = all(abs(now - changed / 1e9) > _COARSEST_CLOCK for *_, changed in before)
-    return AdapterFiles(AdapterPart(str(folder.path), options, digest), values, tokenizer, before if settled else None)
+    part = AdapterPart(str(folder.path), options, digest)
+    return AdapterFiles(part, values, tokenizer, before if settled else None, any(map(is_in_tower, tensors)))

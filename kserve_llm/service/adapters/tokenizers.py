@@ -154,7 +154,7 @@ class AdapterTokenizers:
             for template in templates.values():
                 _check_syntax(template)
         prompts = Prompts(tokenizer, config, shared.info, shared.vocabulary)
-        return TextPipeline(prompts, shared.constraints, of_adapter=True)
+        return TextPipeline(prompts, shared.constraints, self._model.images, of_adapter=True)
 
 
 @dataclass

@@ -11,6 +11,7 @@ import jinja2
 
 from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest, StartupError, excerpt
+from kserve_llm.service.images.placing import ExpandedPrompt, ReadImage
 from kserve_llm.service.request import Chat, Prompt
 from kserve_llm.service.text.control import ESCAPE, ControlTokens, find_control_tokens, unescape
 from kserve_llm.service.text.detokenize import describe
@@ -21,7 +22,7 @@ from kserve_llm.service.text.template import ChatTemplate
 from kserve_llm.service.text.vocabulary import Vocabulary
 from kserve_llm.storage.text import text_or_file
 from kserve_llm.storage.tokenizer import read_tokenizer
-from kserve_llm.types import ModelInfo
+from kserve_llm.types import Image, ModelInfo
 
 # As template variables these would replace the conversation, or the template with a client's own code.
 _RESERVED = {
@@ -41,6 +42,7 @@ class Encoded:
     plan: ReplyPlan | None = None
     token_types: Sequence[int] = ()  # these two are as in `Job`
     unpooled: int = 0
+    images: tuple[Image, ...] = ()
 
 
 def load_tokenizer(folder: str, config: Config) -> Any:
@@ -101,19 +103,30 @@ class Prompts:
             sources = (with_tools and sources.get("tool_use")) or sources.get("default")
         return str(sources) if sources else None
 
-    def encode(self, prompt: Prompt, add_special_tokens: bool | None, keep: int | None = None) -> Encoded:
-        """With `keep`, only that many of the last tokens, a BOS counted among them."""
+    def encode(
+        self, prompt: Prompt, add_special_tokens: bool | None, keep: int | None = None, images: Sequence[ReadImage] = ()
+    ) -> Encoded:
+        """With `keep`, only that many of the last tokens, a BOS counted among them. `images` are those it marks."""
         if isinstance(prompt, Chat):
             template = self._template_for(prompt)
             tools = plan_tools(prompt, template.format)
             text = template.render(prompt, tools, self._controls)
-            encoded = self.encode(text, bool(add_special_tokens), keep)
+            if images:
+                encoded = self._with_images(ExpandedPrompt(prompt, text, images), bool(add_special_tokens), keep)
+            else:
+                encoded = self.encode(text, bool(add_special_tokens), keep)
             return replace(encoded, chat=prompt, plan=plan_reply(prompt, template.format, tools, text))
+        if images and isinstance(prompt, str):
+            return self._with_images(ExpandedPrompt(prompt, prompt, images), add_special_tokens, keep)
         ids = self._tokenize(prompt, add_special_tokens, keep) if isinstance(prompt, str) else self.checked(prompt)
         if keep is not None and len(ids) > keep:
             bos = ids[:1] if ids[0] == self.tokenizer.bos_token_id and keep > 1 else []
             return Encoded(bos + ids[len(bos) - keep :], None)
         return Encoded(ids, unescape(prompt) if isinstance(prompt, str) else None)
+
+    def _with_images(self, prompt: ExpandedPrompt, add_special_tokens: bool | None, keep: int | None) -> Encoded:
+        encoded = self.encode(prompt.text, add_special_tokens, keep)
+        return replace(encoded, images=prompt.place(encoded.ids, self.tokenizer))
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         tokens = describe(self.vocabulary, self.checked(ids))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from kserve_llm.service.images.marks import MARK, template_parts
 from kserve_llm.service.request import Message, Tool, ToolCall
 from kserve_llm.service.text.control import Escaper, private_mark
 from kserve_llm.service.text.messages import Habits
@@ -52,6 +53,8 @@ class Rendering:
         if calls and text and habits.call_opening is not None:
             calls[0], text = replace(calls[0], name=f"{self._hold(text)}_{calls[0].name}"), ""
         content: str | list[Json] = [{"type": "text", "text": text}] if habits.parts else text
+        if MARK in text:
+            content = template_parts(text)
         if thought and habits.thinking == "parts":
             content, thought = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": text}], None
         optional = {

@@ -83,9 +83,9 @@ def test_an_adapter_answers_as_it_does_in_a_chat(full_server):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        (user(IMAGE), "`messages.0.content.0` has the type 'image', which is not supported"),
+        (user(IMAGE), "`messages` must hold no image: this model takes only text"),
         (user({"type": "document"}), "`messages.0.content.0` has the type 'document'"),
-        (user({"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}), "content.0` has the type 'image'"),
+        (user({"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}), "must hold no image"),
         (user({"type": "x" * 5000}), "has the type 'xxx"),
         (user({"text": "Hello"}), "`messages.0.content.0` has no type"),
         (user({"type": "text"}), "`messages.0.content.0.text` is required"),

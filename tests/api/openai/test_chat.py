@@ -105,8 +105,8 @@ def test_the_last_message_can_be_continued(server):
 def test_an_image_is_refused_by_name(server):
     part = {"type": "image_url", "image_url": {"url": "data:,"}}
     error = refusal(server, PATH, messages=[{"role": "user", "content": [part]}])
-    assert error["param"] == "messages.0.content.0.type"
-    assert "image_url" in error["message"]
+    assert error["param"] == "messages"
+    assert "this model takes only text" in error["message"]
 
 
 def test_parallel_calls_and_sending_them_back(chat):

@@ -9,6 +9,7 @@ from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.service.adapters.store import AdapterStore
 from kserve_llm.service.constraints.cache import Constraints
+from kserve_llm.service.images.reader import ImageReader
 from kserve_llm.service.pipeline import TextPipeline
 from kserve_llm.service.text.prompt import Prompts, load_tokenizer
 from kserve_llm.types import AdapterLoaded, LoadAdapter
@@ -45,7 +46,8 @@ def open_store(tiny_model, root):
 
         store = AdapterStore(config, send)
         tokenizer, info = load_tokenizer(tiny_model, config), runner.info
-        await store.start(info, TextPipeline(Prompts(tokenizer, config, info), Constraints(config, info, tokenizer)))
+        prompts, constraints = Prompts(tokenizer, config, info), Constraints(config, info, tokenizer)
+        await store.start(info, TextPipeline(prompts, constraints, ImageReader(config, info)))
         return store
 
     return start

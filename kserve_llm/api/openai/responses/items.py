@@ -9,7 +9,7 @@ import orjson
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from kserve_llm.api.fields.base import Ignored, Kind, RequestSchema
-from kserve_llm.api.openai.messages import ROLES, Content, TextPart, text_of
+from kserve_llm.api.openai.messages import ROLES, Content, ImagePart, TextPart, text_of
 from kserve_llm.api.openai.responses.tools import SEARCH, AnyTool, offered_tools, qualified
 from kserve_llm.service.request import Message, ToolCall
 
@@ -31,7 +31,7 @@ class InputMessage(InputItem):
     role: Literal["system", "developer", "user", "assistant"]
     """`developer` is rendered as `system`."""
     content: Content
-    """A text, or text parts, which are joined by line breaks."""
+    """A text, or parts. Texts in a row are joined by line breaks."""
     phase: Ignored = None
 
 
@@ -106,7 +106,7 @@ class CallOutputItem(InputItem):
     call_id: str = ""
     """The call that this answers. Codex leaves it out of notes that it adds by itself, such as a goal."""
     output: Content
-    """A text, or text parts."""
+    """A text, or texts and images."""
     name: Ignored = None
     namespace: Ignored = None
     caller: Ignored = None
@@ -181,8 +181,12 @@ def as_stored(item: Item, item_id: str) -> bytes:
     fields = {"status": "completed", **item.model_dump(exclude_unset=True, warnings=False), "id": item_id}
     if isinstance(item, InputMessage):
         part = {"type": "output_text", "annotations": []} if item.role == "assistant" else {"type": "input_text"}
-        texts = [item.content] if isinstance(item.content, str) else [each.text for each in item.content]
-        fields |= {"type": "message", "content": [{**part, "text": text} for text in texts]}
+        given = [TextPart(type="text", text=item.content)] if isinstance(item.content, str) else item.content
+        content = [
+            each.model_dump(exclude_unset=True) if isinstance(each, ImagePart) else {**part, "text": each.text}
+            for each in given
+        ]
+        fields |= {"type": "message", "content": content}
     return orjson.dumps(fields)
 
 

@@ -1,0 +1,1 @@
+"""Encoding images beside the steps, and giving each step its rows of them."""

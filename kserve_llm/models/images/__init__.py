@@ -1,0 +1,1 @@
+"""Vision towers, and the form in which their features reach the decoder."""

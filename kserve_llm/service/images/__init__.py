@@ -1,0 +1,1 @@
+"""From the images that a request names to their places in a prompt."""

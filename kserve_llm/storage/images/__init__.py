@@ -1,0 +1,1 @@
+"""Image files, and the processors that prepare their pixels for a vision tower."""

@@ -1,0 +1,49 @@
+"""From an image's file to its pixels. A fault raises `ValueError`, whose message continues "an image that"."""
+
+import contextlib
+import io
+from collections.abc import Iterator
+
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF")  # Pillow has dozens more, and one of them runs Ghostscript
+_MAX_ASPECT_RATIO = 200  # Qwen's processor takes no more
+
+
+def count_pixels(file: bytes, limit: int) -> int:
+    """Reads only the header."""
+    too_many = f"must have at most {limit} pixels (--max_image_pixels)"
+    try:
+        with _opened(file) as image:
+            width, height = image.size
+    except Image.DecompressionBombError:
+        raise ValueError(too_many) from None
+    if width * height > limit:
+        raise ValueError(f"{too_many}, got {width} x {height}")
+    if max(width, height) > _MAX_ASPECT_RATIO * min(width, height):
+        raise ValueError(f"must be at most {_MAX_ASPECT_RATIO} times as long as it is wide, got {width} x {height}")
+    return width * height
+
+
+def decode_image(file: bytes) -> Image.Image:
+    """RGB, turned as its EXIF says, with white behind what is transparent. Of an animation, it is the first frame."""
+    with _opened(file) as stored:
+        image = ImageOps.exif_transpose(stored)
+        if image.mode == "I;16":  # Pillow would clip it to 8 bits, and not scale it
+            image = image.point(lambda value: value / 256)
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@contextlib.contextmanager
+def _opened(file: bytes) -> Iterator[Image.Image]:
+    try:
+        with Image.open(io.BytesIO(file), formats=_FORMATS) as image:
+            yield image
+    except UnidentifiedImageError:
+        raise ValueError("is corrupt, or is not a JPEG, PNG, WebP or GIF file") from None
+    except (MemoryError, Image.DecompressionBombError):
+        raise
+    except Exception as error:  # each decoder fails in its own way
+        raise ValueError(f"is corrupt: {str(error)[:200]}") from None
