@@ -1,0 +1,1 @@
+"""Tenants: the file that names them, and what each has used."""
