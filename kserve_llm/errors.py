@@ -1,5 +1,8 @@
 """The server's errors. Their messages are written for the person who caused them."""
 
+import errno
+from collections.abc import Iterator
+
 
 class StartupError(Exception):
     """The server cannot start. The message is one line that says what to change."""
@@ -10,6 +13,7 @@ class RequestError(Exception):
 
     status = 500
     error_type = "incomplete_generation"
+    retry_after = 1  # seconds, where the status says to try again
 
     def __init__(self, message: str, *, field: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -85,6 +89,17 @@ class Overloaded(RequestError):
     error_type = "overloaded"
 
 
+class RateLimited(RequestError):
+    """The tenant is at one of its own limits."""
+
+    status = 429
+    error_type = "rate_limited"
+
+    def __init__(self, message: str, *, retry_after: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
 class Unavailable(RequestError):
     """The model is loading, draining or dead."""
 
@@ -97,6 +112,17 @@ class DeadlineExceeded(RequestError):
 
     status = 504
     error_type = "timeout"
+
+
+def with_causes(error: BaseException | None) -> Iterator[BaseException]:
+    """An error, then the one during which it was raised, even `from None`, and so on."""
+    while error is not None:
+        yield error
+        error = error.__context__
+
+
+def is_out_of_descriptors(error: BaseException) -> bool:
+    return any(getattr(each, "errno", None) in (errno.EMFILE, errno.ENFILE) for each in with_causes(error))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -13,6 +13,7 @@ from kserve_llm.errors import Forbidden, InvalidRequest
 from kserve_llm.service.catalog import Catalog
 from kserve_llm.service.generate import Service
 from kserve_llm.service.request import AdapterRef
+from kserve_llm.tenant import CALLER
 
 
 class RepositoryIndexRequest(RequestSchema):
@@ -113,6 +114,7 @@ async def unload_adapter(catalog: Catalog, name: str) -> None:
 
 async def _owner(catalog: Catalog, name: str) -> tuple[Service, str]:
     """The model that `<base>:<adapter>` names, or that has the adapter, or else the default; and the adapter."""
+    CALLER.get().require_manager()
     prefix, colon, adapter = name.partition(":")
     service = catalog.base(prefix) if colon else None
     if service is None:

@@ -28,7 +28,7 @@ class NotFoundError(ClientError):
 
 
 class OverloadedError(ClientError):
-    """The queue is full."""
+    """The queue is full, or the tenant is at one of its limits."""
 
 
 class UnavailableError(ClientError):

@@ -19,7 +19,7 @@ _ERRORS: list[tuple[type[errors.ClientError], set[str | int]]] = [
     (errors.InvalidRequestError, {"validation", 400, 413, 422}),
     (errors.AccessError, {"unauthorized", "forbidden", 401, 403}),
     (errors.NotFoundError, {"not_found", 404}),
-    (errors.OverloadedError, {"overloaded", 429}),
+    (errors.OverloadedError, {"overloaded", "rate_limited", 429}),
     (errors.UnavailableError, {"unavailable", 502, 503}),
     (errors.GenerationError, {"generation", "incomplete_generation", 424, 500}),
     (errors.DeadlineError, {"timeout", 408, 504}),

@@ -39,6 +39,7 @@ class Parameters(TypedDict, total=False):
     adapter_source: str
     merged_adapters: Mapping[str, Any]
     cache_salt: str
+    priority: int
     guided_json: Mapping[str, Any] | str
     guided_regex: str
     guided_choice: Sequence[str]

@@ -20,13 +20,16 @@ from timing_asgi import TimingMiddleware  # type: ignore[import-untyped]
 
 from kserve_llm.api.http.access import ApiKeys
 from kserve_llm.api.http.body import check_depth
+from kserve_llm.api.http.connection import SURPLUS
 from kserve_llm.api.http.log import HEADERS, RequestLog, RequestRecord
 from kserve_llm.api.http.routing import Call, Dialect, Endpoint, Route
 from kserve_llm.api.routes import ROUTES
 from kserve_llm.api.v2 import routes as v2
-from kserve_llm.errors import InvalidRequest, NotFound, RequestError, Unauthorized, excerpt
+from kserve_llm.errors import InvalidRequest, NotFound, RequestError, Unavailable, excerpt
 from kserve_llm.service.catalog import Catalog
 from kserve_llm.service.generate import Service
+from kserve_llm.service.tenants import limits
+from kserve_llm.tenant import CALLER
 
 _CALL = "kserve_llm.call"  # where the ASGI scope holds the `Call`
 _PROBES = ("/", "/health", "/ping", "/metrics", "/v2/health/live", "/v2/health/ready")
@@ -109,10 +112,9 @@ def install(app: FastAPI, catalog: Catalog, others: OtherModels, keys: ApiKeys, 
     """The program's own middleware stays, between the key check and the routes, so it covers ours too."""
     outer = [Middleware(_LoggingMiddleware, catalog, log)]
     if origins := [origin.rstrip("/") for service in catalog.services for origin in service.config.cors_origins]:
-        methods, exposed = sorted({route.method for route in ROUTES}), [*HEADERS, "Retry-After"]
+        methods, exposed = sorted({route.method for route in ROUTES}), [*HEADERS, *limits.HEADERS, "Retry-After"]
         outer.append(Middleware(CORSMiddleware, origins, methods, ["*"], expose_headers=exposed))
-    if keys.required:
-        outer.append(Middleware(_AuthMiddleware, catalog, keys))
+    outer.append(Middleware(_AdmissionMiddleware, keys))
     theirs = [each for each in app.user_middleware if each.cls is not TimingMiddleware]
     app.user_middleware = [*outer, *theirs, Middleware(_RoutingMiddleware, catalog, others)]
     app.add_exception_handler(HTTPException, _stock_refusal)
@@ -138,38 +140,44 @@ class _LoggingMiddleware:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
         record = RequestRecord(scope["method"], scope["path"], Headers(scope=scope), _is_probe(scope, self.catalog))
-        scope[_CALL] = Call(self.catalog, scope, record)
+        call = scope[_CALL] = Call(self.catalog, scope, record)
 
         def sending(message: Message) -> Awaitable[None]:  # not a coroutine, as every token passes through
             if message["type"] == "http.response.start":
                 record.status = message["status"]
                 message.setdefault("headers", [])
                 MutableHeaders(scope=message).update(record.response_headers())
+            elif not message.get("more_body"):
+                record.answered()
             return send(message)
 
         try:
             await self.app(scope, receive, sending)
         finally:
             self.log.write(record)
+            call.raw, call.scope = b"", {}  # an idle connection keeps its last scope, and that the call
+            del scope[_CALL]
 
 
 @dataclass
-class _AuthMiddleware:
-    """Refuses a request that has no valid API key, unless it is a probe."""
+class _AdmissionMiddleware:
+    """Lets in a probe, or a request that has a valid API key and is within the server's and its tenant's limits."""
 
     app: ASGIApp
-    catalog: Catalog
     keys: ApiKeys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        call: Call | None = scope.get(_CALL)
         # A browser cannot send a key when it opens a page. The page is static, and asks for one.
-        if scope["type"] == "http" and not _is_probe(scope, self.catalog) and scope["path"] != "/playground":
-            call: Call = scope[_CALL]
-            try:
-                call.record.owner = self.keys.check(Headers(scope=scope))
-            except Unauthorized as error:
-                call.record.model = _match(scope)[1].get("name")
-                return await call.refuse(_dialect(scope), error)(scope, receive, send)
+        if call is None or call.record.probe or scope["path"] == "/playground":
+            return await self.app(scope, receive, send)
+        try:
+            if SURPLUS in scope:
+                raise Unavailable(scope[SURPLUS])
+            call.record.admit(self.keys.check(call.headers), counted=scope["method"] == "POST")
+        except RequestError as error:
+            call.record.model = _match(scope)[1].get("name")
+            return await call.refuse(_dialect(scope), error)(scope, receive, send)
         await self.app(scope, receive, send)
 
 
@@ -216,6 +224,8 @@ class _RoutingMiddleware:
             return send(message)
 
         try:
+            if scope["path"].startswith("/v2/repository/models/"):  # loading and unloading
+                CALLER.get().require_manager()
             await call.read(receive)
             if not call.record.abandoned:
                 length = call.headers.get("inference-header-content-length", "")

@@ -25,6 +25,7 @@ from kserve_llm.api.v2.routes import config_of, metadata_of
 from kserve_llm.errors import DeadlineExceeded, InvalidRequest, NotFound, RequestError
 from kserve_llm.host.app import OtherModels
 from kserve_llm.service.catalog import Catalog
+from kserve_llm.tenant import CALLER
 
 _SERVICE = "inference.GRPCInferenceService"
 _CODES = {
@@ -62,6 +63,7 @@ def grpc_server(
     options = {
         "grpc.max_receive_message_length": min(catalog.config.max_body_size, args.grpc_max_receive_message_length),
         "grpc.max_send_message_length": args.grpc_max_send_message_length,
+        "grpc.max_allowed_incoming_connections": catalog.config.max_connections,
         "grpc.so_reuseport": 0,  # or a second server would silently take half of the calls
     }
     handler = grpc.method_handlers_generic_handler(_SERVICE, handlers)
@@ -117,16 +119,20 @@ class _Servicer:
             record = self._new_record(method, context, probe)
             await context.send_initial_metadata([("x-request-id", record.id)])
             with self._logged(record):
+                record.size = len(raw)
                 request = _decoded(message, raw)
                 record.model = getattr(request, "model_name", None) or getattr(request, "name", None)
                 record.probe |= method == "ModelReady" and any(record.model == s.name for s in self.catalog.services)
                 if not record.probe:
-                    self.keys.check(record.headers)
-                if (theirs := self._for_other_model(method, request)) is None:
-                    return (await answer(request, record)).SerializeToString()
-                return (await self._stock(method, theirs, context)).SerializeToString()
+                    record.admit(self.keys.check(record.headers), counted=method == "ModelInfer")
+                if isinstance(request, TRITON["LoadRequest"]):
+                    CALLER.get().require_manager()
+                theirs = self._for_other_model(method, request)
+                reply = await (answer(request, record) if theirs is None else self._stock(method, theirs, context))
+                context.set_trailing_metadata(tuple(record.limit_headers().items()))
+                return reply.SerializeToString()
             assert record.error is not None
-            await context.abort(_code(record.error), str(record.error))
+            await context.abort(_code(record.error), str(record.error), tuple(record.limit_headers().items()))
 
         return grpc.unary_unary_rpc_method_handler(handle)
 
@@ -223,16 +229,19 @@ class _Servicer:
         with self._logged(record), contextlib.ExitStack() as leaving:
             leaving.callback(admitted.set)  # a refused request lets the next one in too
             request = _decoded(pb.ModelInferRequest, raw)
-            record.model = request.model_name
+            record.model, record.size = request.model_name, len(raw)
+            record.admit(self.keys.check(record.headers), counted=True)  # the key may have been revoked meanwhile
             head, outputs, each_token = await self._start(request, record)
             admitted.set()
             if isinstance(outputs, Predictions) or not each_token:
-                return await writer.write(infer_response(head | {"parameters": _FINAL[True]}, await outputs.collect()))
+                values = await outputs.collect()
+                return await writer.write(infer_response(head | {"parameters": _FINAL[True]}, values), last_of=record)
             async for chunks in outputs.generation:
                 # A response has an element for every choice, so those of several choices go together.
                 for group in [[chunk] for chunk in chunks] if len(outputs.reasons) == 1 else [chunks]:
                     values = outputs.tensors(group)
-                    await writer.write(infer_response(head | {"parameters": _FINAL[outputs.finished]}, values))
+                    response = infer_response(head | {"parameters": _FINAL[outputs.finished]}, values)
+                    await writer.write(response, last_of=record if outputs.finished else None)
         if record.error:
             await writer.write(pb.ModelInferResponse(id=request.id[:256], parameters=_FINAL[True]), str(record.error))
 
@@ -248,9 +257,11 @@ class _Writer:
     def __init__(self, context: Any, seconds: float) -> None:
         self._context, self._seconds, self._lock, self._stalled = context, seconds, asyncio.Lock(), False
 
-    async def write(self, response: Any, error: str | None = None) -> None:
+    async def write(self, response: Any, error: str | None = None, last_of: RequestRecord | None = None) -> None:
         raw = TRITON["StreamResponse"](infer_response=response, error_message=error).SerializeToString()
         async with self._lock:
+            if last_of:
+                last_of.answered()
             if not self._stalled:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(self._seconds):

@@ -10,6 +10,7 @@ import socket
 import time
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, NoReturn
 from weakref import WeakSet
@@ -18,12 +19,12 @@ import kserve
 from kserve.model_server import app, args
 
 from kserve_llm.api.http.access import ApiKeys
-from kserve_llm.api.http.connection import guard_connections
+from kserve_llm.api.http.connection import connection_limit, guard_connections
 from kserve_llm.api.http.log import RequestLog
 from kserve_llm.errors import StartupError
 from kserve_llm.host.app import OtherModels, install
 from kserve_llm.host.grpc import grpc_server
-from kserve_llm.host.logs import configure_logging
+from kserve_llm.host.logs import configure_logging, never_block
 from kserve_llm.service.catalog import Catalog, guards_of
 from kserve_llm.service.generate import Service
 from kserve_llm.system.hardware import format_size, return_freed_memory
@@ -92,6 +93,7 @@ class _ServerRunner:
         _MOUNTED.update(services)
         if args.configure_logging:
             configure_logging(catalog.config.log_json)
+        never_block()
         loop.set_exception_handler(server._custom_exception_handler)
         loop.set_default_executor(ThreadPoolExecutor(server.max_asyncio_workers))
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
@@ -103,7 +105,8 @@ class _ServerRunner:
             raise StartupError("--access_log_format needs: pip install 'kserve[logging]'")
         rest.create_application()
         install(app, catalog, others, keys, log)
-        guard_connections(rest.config, catalog.config.client_timeout)
+        catalog.config = replace(catalog.config, max_connections=connection_limit(catalog.config.max_connections))
+        guard_connections(rest.config, catalog.config.client_timeout, catalog.config.max_connections)
         try:
             rest.config.load()
         except OSError as error:
@@ -123,6 +126,7 @@ class _ServerRunner:
         rest._server.capture_signals = contextlib.nullcontext
         http = asyncio.create_task(rest._server.serve([listener]))
         engines = [asyncio.create_task(engine) for engine in server.servers]
+        watching = asyncio.create_task(keys.watch())
         try:
             await self._until_stopped(http, engines, services, url, keys)
         finally:
@@ -141,6 +145,7 @@ class _ServerRunner:
             for engine in engines:
                 engine.cancel()
             await asyncio.gather(*engines, return_exceptions=True)
+            watching.cancel()
             log.close()
         logger.info("Stopped")
 

@@ -13,7 +13,7 @@ from kserve_llm.service.validate import uses_of
 _PLACEHOLDERS = (None, "", "tgi", "dummy")  # what clients send when they were given only a URL
 _NAMES_LISTED = 20
 _GUARDS = ["max_body_size", "max_json_depth", "max_json_values", "client_timeout", "playground", "strict_fields"]
-_GUARDS += ["store_responses", "response_store_size", "response_store_ttl"]
+_GUARDS += ["store_responses", "response_store_size", "response_store_ttl", "max_connections"]
 
 
 def guards_of(config: Config) -> dict[str, Any]:

@@ -25,11 +25,13 @@ from kserve_llm.service.metrics import Metrics
 from kserve_llm.service.pipeline import TextPipeline
 from kserve_llm.service.pooling import Pooler
 from kserve_llm.service.request import AdapterRef, Request
+from kserve_llm.service.tenants.accounts import Accounts
 from kserve_llm.service.text.bad_words import bad_word_tokens
 from kserve_llm.service.text.formats.plan import Enforcement
 from kserve_llm.service.text.prompt import Encoded, Prompts, load_tokenizer
 from kserve_llm.storage.model import fetch_model
 from kserve_llm.system.threads import SHARED
+from kserve_llm.tenant import CALLER
 from kserve_llm.types import AdapterLoaded, Cancel, Event, Job, ModelInfo, Submit
 
 logger = logging.getLogger(__name__)
@@ -58,6 +60,7 @@ class Service:
         self.adapters = AdapterStore(config, self._engine.send)
         self.metrics = Metrics(name, config.max_adapters if config.serves_adapters else 0, self.adapters.residency)
         self._operator_defaults = validate.operator_defaults(config)
+        self.accounts = Accounts(name)
         self._job_ids = itertools.count()
         self._jobs: dict[int, Generation] = {}
         self._preparing = 0  # sequences that count against the queue, but are not yet with the engine
@@ -126,20 +129,24 @@ class Service:
 
     async def generate(self, request: Request) -> Generation:
         """Queue every choice or none. The caller must `close` the result if it stops reading."""
-        arrived = time.monotonic()
+        arrived, tenant = time.monotonic(), CALLER.get()
+        account = self.accounts.of(tenant)
         self.require_ready()
         try:
             validate.check_use(request, self.name, self.info)
             validate.check_request(request, self.config, self.info)
             count, capacity = len(request.prompts) * request.n, self.info.max_num_seqs + self.config.max_queue
-            if len(self._jobs) + self._preparing + count > capacity:
+            account.limiter.require(1)
+            if not self.accounts.has_room(tenant, count, capacity):
                 raise Overloaded(f"the queue is full: {self.config.max_queue} may wait (--max_queue); try again")
             self._preparing += count
+            account.sequences += count
             try:
                 async with asyncio.timeout(self.config.request_timeout):
                     return await self._admit(request, arrived)
             finally:
                 self._preparing -= count
+                account.sequences -= count
         except TimeoutError:
             raise self._too_late() from None
         except RequestError as error:
@@ -147,6 +154,8 @@ class Service:
             raise
 
     async def _admit(self, request: Request, arrived: float) -> Generation:
+        tenant = CALLER.get()
+        account, share = self.accounts.of(tenant), tenant.share(request.priority)
         resolved = await self.adapters.resolve(request.adapters) if request.adapters else None
         if resolved:  # so that a reply can name the very versions that answered
             pairs = zip(request.adapters, (adapter for adapter, _, _ in resolved.members), strict=True)
@@ -166,6 +175,7 @@ class Service:
             for prompt in prompts
         ]
         validate.check_scoring(parameters, sum(len(prompt.ids) for prompt in prompts), config)
+        account.limiter.require(sum(len(prompt.ids) for prompt in prompts))
         bad_words: tuple[tuple[int, ...], ...] = ()
         if words := parameters.bad_words:
             tokenizer = pipeline.prompts.tokenizer
@@ -189,22 +199,27 @@ class Service:
                     enforcement.grammar,
                     tuple(request.processors),
                     lease.key if lease else None,
-                    request.cache_salt or "",
+                    tenant.salted(request.cache_salt),
                     pipeline.prompts.eos_token_ids if resolved else None,
                     bad_words=bad_words,
                     token_types=prompt.token_types,
                     unpooled=prompt.unpooled,
                     images=prompt.images,
+                    share=share,
                 )
                 choices.append(
                     Choice(len(choices), job, prompt, enforcement, request, parameters, vocabulary, continues)
                 )
-        generation = Generation(request, parameters, choices, pipeline, config, self.metrics, arrived, self._release)
+        generation = Generation(
+            request, parameters, choices, pipeline, config, self.metrics, account, arrived, self._release
+        )
         left = arrived + config.request_timeout - time.monotonic()
         deadline = asyncio.get_running_loop().call_later(left, lambda: generation.close(self._too_late()))
         generation.ended.add_done_callback(lambda _: deadline.cancel())
         if lease is not None:
             generation.ended.add_done_callback(lambda _: lease.release())
+        account.sequences += len(choices)
+        account.charge_prompt(generation.prompt_tokens)
         self._jobs |= {choice.job.id: generation for choice in choices}
         self._engine.send(Submit([choice.job for choice in choices]))
         if not self._engine.running:
@@ -236,7 +251,7 @@ class Service:
 
     def _release(self, ids: list[int]) -> None:
         for job_id in ids:
-            del self._jobs[job_id]
+            self._jobs.pop(job_id).account.sequences -= 1
         self._engine.send(Cancel(ids))
 
     def _on_event(self, event: Event) -> None:

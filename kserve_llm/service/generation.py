@@ -13,6 +13,7 @@ from kserve_llm.service.choice import Choice
 from kserve_llm.service.metrics import Metrics
 from kserve_llm.service.pipeline import TextPipeline
 from kserve_llm.service.request import Chunk, PromptDetails, Reply, Request, ToolCall
+from kserve_llm.service.tenants.accounts import Account
 from kserve_llm.service.text.detokenize import describe
 from kserve_llm.system.threads import SHARED
 from kserve_llm.types import Output, Start
@@ -42,13 +43,14 @@ class Generation:
         pipeline: TextPipeline,
         config: Config,
         metrics: Metrics,
+        account: Account,
         arrived: float,
         release: Callable[[list[int]], None],
     ) -> None:
         self.model, self.request, self.choices = metrics.model, request, choices
         self.parameters = parameters  # with the defaults and the seed filled in
         self.prompt_tokens = sum(len(choice.prompt.ids) for choice in choices[:: request.n])
-        self.cached_tokens = 0
+        self.cached_tokens, self.account = 0, account
         self.error: RequestError | None = None
         self.outputs = [""] * len(choices) if config.log_text else None  # each choice's text, for the log
         self.ended = asyncio.get_running_loop().create_future()  # the engine has nothing more to do for it
@@ -100,8 +102,11 @@ class Generation:
             if choice.job.choice == 0:
                 self._starts[choice.index // self.request.n] = output.start
                 self.cached_tokens += output.start.cached_tokens
+                self.account.cached_tokens.inc(output.start.cached_tokens)
         chunks = choice.read(output)
-        self._metrics.generated_tokens += len(chunks) if output.tokens else 0
+        if output.tokens:
+            self._metrics.generated_tokens += len(chunks)
+            self.account.charge_reply(len(chunks))
         if output.id in self._last_token:
             self._metrics.gap_seconds.observe(now - self._last_token[output.id])
         self._last_token[output.id] = now

@@ -110,6 +110,7 @@ class Request:
     processors: Sequence[ProcessorSpec] = ()
     pooling: Pooling | None = None  # with it, each prompt gives a vector and no tokens
     cache_salt: str | None = None
+    priority: int = 0  # among its tenant's requests. The lower, the more urgent
     add_special_tokens: bool | None = None  # by default for text, and not for chats
     skip_special_tokens: bool = True
     keep_stop_text: bool = False

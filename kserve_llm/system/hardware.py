@@ -1,13 +1,19 @@
 """The cores and memory that this process may use, by cgroup v1 or v2. This imports no torch."""
 
+import asyncio
 import contextlib
 import ctypes
 import gc
 import os
+import resource
+import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 _ROOT = Path("/")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
+_LARGE = 2**20  # bytes
 
 
 def cpu_count(root: Path = _ROOT) -> int:
@@ -71,5 +77,38 @@ def _table(file: Path) -> dict[str, int]:
 def return_freed_memory() -> None:
     """glibc keeps what loading freed, which is hundreds of MB."""
     gc.collect()
+    _glibc("malloc_trim", 0)
+
+
+class FreedMemory:
+    """Gives back to the system what requests have freed. glibc would keep the most that they ever took together."""
+
+    def __init__(self) -> None:
+        self._bytes = 0
+        # Left alone, both rise with the largest block that was freed, and each thread then keeps up to 64 MiB.
+        _glibc("mallopt", _M_MMAP_THRESHOLD, 4 * _LARGE)
+        _glibc("mallopt", _M_TRIM_THRESHOLD, 4 * _LARGE)
+
+    def add(self, body_bytes: int) -> None:
+        """Call it on the event loop, as a request ends."""
+        if self._bytes < _LARGE <= self._bytes + body_bytes:
+            asyncio.get_running_loop().call_later(0.25, self._trim)
+        self._bytes += body_bytes
+
+    def _trim(self) -> None:
+        self._bytes = 0
+        threading.Thread(target=_glibc, args=("malloc_trim", 0), daemon=True).start()
+
+
+def _glibc(function: str, *arguments: int) -> None:
     with contextlib.suppress(AttributeError):  # another C library
-        ctypes.CDLL(None).malloc_trim(0)
+        getattr(ctypes.CDLL(None), function)(*arguments)
+
+
+def raise_descriptor_limit() -> int:
+    """The most files that this process may have open. The usual soft limit, 1024, is only for select()'s sake."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS allows less than it says
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        soft = hard
+    return sys.maxsize if soft == resource.RLIM_INFINITY else soft

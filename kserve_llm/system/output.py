@@ -10,7 +10,7 @@ import sys
 import threading
 
 logger = logging.getLogger(__name__)
-_BACKLOG = 2**20  # bytes that may wait for a reader
+_BACKLOG = 4 * 2**20  # bytes that may wait for a reader
 _LONGEST_LINE = 2**26
 _LAST_WRITES = 1.0  # seconds that an exit waits for a reader
 _FLUSH = b"\0flush\n"

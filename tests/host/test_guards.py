@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -10,6 +9,7 @@ import httpx
 import pytest
 
 from tests.api.v2.kit import ENDLESS, body, connect, generate, stream, wait_for_load, wait_until_idle
+from tests.host.kit import infer_request, logged, raw_connection, refusal
 from tests.support.server import KEYED, KEYS, ORIGIN, wait_for
 
 LONG = ENDLESS | {"max_tokens": 900}
@@ -35,35 +35,6 @@ def stub(server):
         stub = GRPCInferenceServiceStub(channel)
         stub.channel = channel
         yield stub
-
-
-def infer_request(text="hello", **parameters):
-    from kserve.protocol.grpc.grpc_predict_v2_pb2 import ModelInferRequest
-
-    values = {"text_input": text, "sampling_parameters": json.dumps(parameters)}
-    inputs = [
-        {"name": name, "datatype": "BYTES", "shape": [1], "contents": {"bytes_contents": [value.encode()]}}
-        for name, value in values.items()
-    ]
-    return ModelInferRequest(model_name="tiny", inputs=inputs)
-
-
-def refusal(call):
-    with pytest.raises(grpc.RpcError) as caught:
-        call()
-    return caught.value.code().name, caught.value.details()
-
-
-def logged(server, request_id):
-    def lines():
-        return [line for line in map(json.loads, server.log().split("\n")[:-1]) if line.get("request_id") == request_id]
-
-    (line,) = wait_for(lines, "the request's log line")
-    return line
-
-
-def raw_connection(server):
-    return socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), timeout=120)
 
 
 def raw_request(path, value):

@@ -12,6 +12,7 @@ _ERROR_TYPES = {
     404: "not_found_error",
     413: "request_too_large",
     424: "api_error",
+    429: "rate_limit_error",
     503: "overloaded_error",
     504: "timeout_error",
     529: "overloaded_error",

@@ -66,6 +66,7 @@ class MessageRequest(SamplingFields, Conversation):
             constraint=self.constraint(target.service.config),
             processors=self.processors(),
             cache_salt=self.cache_salt,
+            priority=self.priority,
             field_names=self.field_names(target.service.config) | dict.fromkeys(stop, "stop_sequences"),
         )
 

@@ -38,10 +38,12 @@ else:
 
 
 class SamplingFields(_SharedFields):
-    """The fields that have one name in every dialect: the sampling parameters, the constraint and the salt."""
+    """The fields that have one name in every dialect: the sampling parameters, the constraint, salt and priority."""
 
     cache_salt: str | None = None
     """Cached prefixes are shared only between requests with the same salt."""
+    priority: Int = 0
+    """Among a tenant's requests, the lower the more urgent. From 0, or the tenant's `min_priority`, to 10."""
 
     def to_parameters(self, **own: Any) -> Parameters:
         """These parameters, and those that the dialect has under names of its `own`."""
@@ -62,4 +64,4 @@ class VllmFields(SamplingFields):
         """What these fields ask for, with the fields of `Request` that the dialect fills on its `own`."""
         own |= {"constraint": self.constraint(config), "processors": self.processors(), "cache_salt": self.cache_salt}
         own |= {"add_special_tokens": self.add_special_tokens, "skip_special_tokens": self.skip_special_tokens}
-        return Request(keep_stop_text=self.include_stop_str_in_output, **own)
+        return Request(keep_stop_text=self.include_stop_str_in_output, priority=self.priority, **own)

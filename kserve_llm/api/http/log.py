@@ -10,10 +10,14 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
 
+from kserve_llm.api.http.access import Caller
 from kserve_llm.api.http.tracing import Tracing
-from kserve_llm.errors import InvalidRequest, RequestError
+from kserve_llm.errors import InvalidRequest, RequestError, with_causes
 from kserve_llm.service.catalog import Catalog
 from kserve_llm.service.generation import Generation
+from kserve_llm.service.tenants.limits import Limiter, limiter_of
+from kserve_llm.system.hardware import FreedMemory
+from kserve_llm.tenant import CALLER, DEFAULT_TENANT
 
 logger = logging.getLogger("kserve_llm.requests")
 _UNSAFE = re.compile(r"[^\w.:/=+@-]", re.ASCII)
@@ -39,16 +43,43 @@ class RequestRecord:
     error: RequestError | None = None
     abandoned: bool = False  # the client left, or stopped reading
     ignored: list[str] = field(default_factory=list)  # unknown fields, and tools that were left out
-    owner: bytes = b""  # who sent it: the digest of its API key, where the server has keys
+    caller: Caller | None = None  # once its key has passed
+    size: int = 0  # bytes of its body
+    _counted_by: Limiter | None = None
     started: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
         self.id = _UNSAFE.sub("_", self.headers.get("x-request-id", "")[:_MAX_ID_LENGTH]) or uuid.uuid4().hex
 
+    @property
+    def owner(self) -> bytes:
+        return self.caller.owner if self.caller else b""
+
+    def admit(self, caller: Caller, counted: bool) -> None:
+        """The task goes on with the caller's rights, and if `counted`, as one of its tenant's concurrent requests."""
+        self.caller, limiter = caller, limiter_of(caller.tenant)
+        CALLER.set(caller.tenant)
+        if counted:
+            limiter.enter()
+            self._counted_by = limiter
+
+    def answered(self) -> None:
+        """Call it before the last write, since the client may send its next request the moment it has read that."""
+        if self._counted_by:
+            self._counted_by.leave()
+            self._counted_by = None
+
+    def limit_headers(self) -> dict[str, str]:
+        """What is left of the tenant's limits, and when to try again."""
+        headers = limiter_of(self.caller.tenant).headers() if self.caller else {}
+        if self.error and self.error.status in (429, 503):
+            headers["retry-after"] = str(self.error.retry_after)
+        return headers
+
     def response_headers(self) -> dict[str, str]:
-        """The request's id, and what the server did not do as asked."""
+        """The request's id, what the server did not do as asked, and the limits."""
         values = (self.id, _listed(self.ignored), _listed(self.generation.unenforced if self.generation else ()))
-        return {name: value for name, value in zip(HEADERS, values, strict=True) if value}
+        return {name: value for name, value in zip(HEADERS, values, strict=True) if value} | self.limit_headers()
 
 
 class RequestLog:
@@ -56,19 +87,33 @@ class RequestLog:
 
     def __init__(self, catalog: Catalog, enabled: bool) -> None:
         self._catalog, self._enabled, self._tracing = catalog, enabled, Tracing.from_environment()
+        self._memory = FreedMemory()
 
     def write(self, record: RequestRecord) -> None:
+        """The last step of every request."""
+        record.answered()
+        self._write(record)
+        # A traceback's frames hold the body and the record, so they would wait for a full collection.
+        for error in with_causes(record.error):
+            error.__traceback__ = None
+        self._memory.add(record.size)
+
+    def _write(self, record: RequestRecord) -> None:
         generation, error, seconds = record.generation, record.error, time.monotonic() - record.started
         name = record.model or ""  # maybe <base>:<adapter>
         service = self._catalog.base(name) or self._catalog.base(name.partition(":")[0]) or self._catalog.default
         if error and not record.probe:
             service.metrics.failed(error)
+            if record.caller:
+                service.accounts.of(record.caller.tenant).failed(error)
         level = logging.INFO if (self._enabled or record.ignored) and not record.probe else logging.DEBUG
         traced = self._tracing if not record.probe else None
         if not traced and not logger.isEnabledFor(level):
             return
         fields: dict[str, Any] = {"request_id": record.id, "method": record.method}
         fields |= {"route": record.path[:_MAX_TEXT_LENGTH], "status": record.status, "total_ms": _ms(seconds)}
+        if record.caller and record.caller.tenant is not DEFAULT_TENANT:
+            fields["tenant"] = record.caller.tenant.name
         if generation:
             fields |= _generation_fields(generation)
         if record.ignored:
@@ -105,6 +150,7 @@ def _generation_fields(generation: Generation) -> dict[str, Any]:
     extras = {
         "choices": len(generation.choices) if len(generation.choices) > 1 else None,
         "adapters": [ref.name + (f"/{ref.version}" if ref.version else "") for ref in request.adapters],
+        "priority": request.priority,
         "constraint": request.constraint and request.constraint.kind,
         "logits_processors": [spec.name for spec in request.processors],
     }

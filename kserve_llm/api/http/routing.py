@@ -17,7 +17,7 @@ from kserve_llm.api.fields.unknown import validated_leniently
 from kserve_llm.api.http.body import parse_json
 from kserve_llm.api.http.log import RequestRecord
 from kserve_llm.api.http.sse import EventStream, event
-from kserve_llm.errors import InvalidRequest, RequestError, RequestTimeout, TooLarge
+from kserve_llm.errors import InvalidRequest, RequestError, RequestTimeout, TooLarge, Unavailable, is_out_of_descriptors
 from kserve_llm.service.catalog import Catalog, Target
 from kserve_llm.service.generate import Service
 from kserve_llm.service.generation import Generation
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Handler = Callable[["Call"], Awaitable[Any]]  # gives an `EventStream`, a `Response`, or what `json_response` takes
 _PARSERS = Pool("parse", inline=64 * 1024, huge=2**20)  # sizes in bytes
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}} | {status: {"Retry-After": "1"} for status in (429, 503, 529)}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}}
 
 
 async def parsed(size: int, read: Callable[[], T]) -> T:
@@ -83,17 +83,18 @@ class Call:
 
     async def read(self, receive: Receive) -> None:
         config = self.catalog.config
-        too_large = TooLarge(f"the body must be at most {config.max_body_size} bytes (--max_body_size)")
+        too_large = f"the body must be at most {config.max_body_size} bytes (--max_body_size)"
         if int(self.headers.get("content-length") or 0) > config.max_body_size:
-            raise too_large
+            raise TooLarge(too_large)
         body, more = bytearray(), True
         try:
             async with asyncio.timeout(config.client_timeout):
                 while more:
                     message = await receive()
                     body += message.get("body", b"")
+                    self.record.size = len(body)
                     if len(body) > config.max_body_size:
-                        raise too_large
+                        raise TooLarge(too_large)
                     more, self.record.abandoned = message.get("more_body", False), message["type"] == "http.disconnect"
         except TimeoutError:
             problem = f"the body must arrive within {config.client_timeout:g} s (--client_timeout)"
@@ -248,7 +249,15 @@ class _StallGuard:
 
 
 def public_error(error: Exception) -> RequestError:
+    if is_out_of_descriptors(error):
+        logger.error("A request failed, because no file descriptors are left: raise `ulimit -n`")
+        return _in_place_of(error, Unavailable("the server has no file descriptors left; try again"))
     if isinstance(error, RequestError):
         return error
     logger.error("A request failed unexpectedly", exc_info=error)
-    return RequestError("internal error; the server's log has the cause")
+    return _in_place_of(error, RequestError("internal error; the server's log has the cause"))
+
+
+def _in_place_of(error: Exception, public: RequestError) -> RequestError:
+    public.__context__ = error  # so that its traceback is freed with the request
+    return public

@@ -1,7 +1,7 @@
 """The request fields that completions, chats and responses have in common."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 from kserve_llm.api.fields.base import Ignored, Int, Metadata, Off, RequestSchema
 from kserve_llm.api.fields.sampling import VllmFields, parameter_field
@@ -43,8 +43,6 @@ class GenerationFields(VllmFields):
     context_management: Ignored = None
     request_id: Ignored = None
     use_beam_search: Off = False
-    priority: Literal[0] = 0
-    """Not supported: requests run in their order of arrival."""
 
     def request(
         self, target: Target, prompts: list[Prompt], own: Mapping[str, Any], field_names: Mapping[str, str], n: int = 1

@@ -63,6 +63,7 @@ def _request(body: GenerateRequest, target: Target) -> Request:
         constraint=options.constraint(target.service.config),
         processors=options.processors(),
         cache_salt=options.cache_salt,
+        priority=options.priority,
         add_special_tokens=body.add_special_tokens,
         keep_stop_text=True,
         field_names=_FIELD_NAMES | {"top_logprobs": top},

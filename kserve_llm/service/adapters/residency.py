@@ -29,6 +29,7 @@ class Lease:
 class _Resident:
     """An adapter that is in the engine's memory, or on its way there."""
 
+    spec: AdapterSpec  # whose folders it is read from
     nbytes: int  # an estimate until it has loaded
     loaded: bool = False
     unwanted: bool = False  # leaves with its last lease
@@ -88,6 +89,10 @@ class Residency:
         resident.loaded, resident.nbytes = True, event.nbytes
         if error is not None:
             del self._residents[event.key]
+            # Other folders hold the same bytes, and may be sound where these were overwritten.
+            others = {lease for lease in resident.leases if lease.spec != resident.spec}
+            self._waiting = dict.fromkeys(others) | self._waiting
+            resident.leases -= others
         for lease in resident.leases:
             lease.resolve(None if error is None else InvalidRequest(error))
         self._advance()
@@ -113,7 +118,7 @@ class Residency:
             if lease.key not in self._residents and not draining:
                 draining = self._make_room(1, lease.estimate)
                 if not draining:
-                    self._residents[lease.key] = _Resident(lease.estimate)
+                    self._residents[lease.key] = _Resident(lease.spec, lease.estimate)
                     self._send(LoadAdapter(lease.spec))
             if lease.key in self._residents and lease.key not in draining:
                 self._grant(lease)

@@ -3,11 +3,20 @@
 import fnmatch
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from kserve_llm.config import Config
-from kserve_llm.errors import Forbidden, InvalidRequest, NotFound, StartupError, Unavailable, excerpt
+from kserve_llm.errors import (
+    Forbidden,
+    InvalidRequest,
+    NotFound,
+    StartupError,
+    Unavailable,
+    excerpt,
+    is_out_of_descriptors,
+)
 from kserve_llm.storage.adapter import CONFIG, TOKENIZER_FILES, WEIGHTS, size_limits
 
 ONLY_VERSION = "1"  # of an adapter that has no folders of versions
@@ -32,7 +41,9 @@ class Folder(NamedTuple):
         """In natural order, so that v10 follows v9."""
         try:
             names = os.listdir(self.path) if self.allows(self.path) else []
-        except OSError:
+        except OSError as error:
+            if is_out_of_descriptors(error):
+                raise
             return []
         return sorted(filter(is_name, names), key=_natural_order)
 
@@ -85,11 +96,11 @@ class Sources:
         # The load routes change these.
         self.named = {name: Folder(Path(path).expanduser().absolute()) for name, path in self.preloads.items()}
 
-    def find(self, name: str, version: str | None) -> Adapter | None:
+    def find(self, name: str, version: str | None, visible: Callable[[str], bool]) -> Adapter | None:
         """Among the server's own adapters."""
-        if (versions := self._versions(name)) is None:
+        if not visible(name) or (versions := self._versions(name)) is None:
             name, _, in_name = name.rpartition("/")
-            if (versions := self._versions(name)) is None:
+            if not visible(name) or (versions := self._versions(name)) is None:
                 return None
             version = one_version(in_name, version)
         if version is None or (version == ONLY_VERSION and None in versions):
@@ -111,21 +122,22 @@ class Sources:
             folder = self.directory.child(name)
         return (folder.versions() or None) if folder else None
 
-    def allowed_folder(self, path: str) -> Folder | None:
-        """For a path that a client gives: absolute, or relative to --adapter_dir."""
-        if path in self.preloads.values():
+    def allowed_folder(self, path: str, visible: Callable[[str], bool]) -> Folder | None:
+        """For a path that a client gives: absolute, or relative to --adapter_dir. It must be of a visible adapter."""
+        if any(path == each and visible(name) for name, each in self.preloads.items()):
             return Folder(Path(path).expanduser().absolute())
         if self.directory and path.isprintable() and self.directory.allows((folder := self.directory.child(path)).path):
-            return folder
+            inner = os.path.relpath(os.path.realpath(folder.path), os.path.realpath(self.directory.path))
+            return folder if visible(inner.partition("/")[0]) else None
         return None
 
-    def on_hub(self, name: str, version: str | None) -> tuple[str, str | None] | None:
+    def on_hub(self, name: str, version: str | None, visible: Callable[[str], bool]) -> tuple[str, str | None] | None:
         """The repository and the revision, if a pattern allows them."""
         steps = name.split("/", 2)
         repository = "/".join(steps[:2])
         if not _HUB_REPOSITORY.fullmatch(repository) or ".." in repository or "--" in repository:
             return None
-        if not any(fnmatch.fnmatchcase(repository, pattern) for pattern in self._patterns):
+        if not visible(repository) or not any(fnmatch.fnmatchcase(repository, each) for each in self._patterns):
             return None
         revision = one_version(steps[2] if steps[2:] else None, version)
         if revision is not None and not _HUB_REVISION.fullmatch(revision):

@@ -21,6 +21,7 @@ from kserve_llm.service.adapters.tokenizers import AdapterTokenizers
 from kserve_llm.service.pipeline import TextPipeline
 from kserve_llm.service.request import AdapterRef
 from kserve_llm.system.threads import SHARED, Pool, SingleFlight
+from kserve_llm.tenant import CALLER
 from kserve_llm.types import AdapterSpec, Command, ModelInfo
 
 _REMEMBERED = 4096  # folders whose digests are kept, downloads, and names given by the load routes
@@ -89,8 +90,8 @@ class AdapterStore:
         listing = dict(await self._listing.run(None, lambda: _LISTER.run(self._sources.listing)))
         for repository, revision in self._downloads:
             listing[repository] = [*listing.get(repository, ()), revision or ONLY_VERSION]
-        resident = self.residency.loaded_names()
-        return [AdapterCard(name, versions, name in resident) for name, versions in listing.items()]
+        resident, visible = self.residency.loaded_names(), CALLER.get().may_use
+        return [AdapterCard(name, versions, name in resident) for name, versions in listing.items() if visible(name)]
 
     async def resolve(self, refs: Sequence[AdapterRef]) -> Resolved:
         return await self._resolve([(await self._require(ref), ref.weight) for ref in refs])
@@ -110,7 +111,7 @@ class AdapterStore:
 
     async def load(self, name: str) -> None:
         """Make an adapter resident ahead of its first request."""
-        if name in self._sources.preloads and name not in self._sources.named:
+        if name in self._sources.preloads and name not in self._sources.named and CALLER.get().may_use(name):
             return await self.load_as(name, self._sources.preloads[name], replace_existing=True)
         self._forget_downloads(name)
         (await self.acquire(await self.resolve([AdapterRef(name)]))).release()
@@ -119,13 +120,15 @@ class AdapterStore:
         """Make the adapter at `path` resident, and only if that works, give it a name."""
         if len(name) > 255 or not all(map(is_name, name.split("/"))):
             raise InvalidRequest("must be printable, at most 255 characters, and not like a path", field="lora_name")
+        if not (visible := CALLER.get().may_use)(name):
+            raise Forbidden("must be among the tenant's `adapters` (--tenants_file)", field="lora_name")
         if name not in self._sources.named and len(self._sources.named) >= _REMEMBERED:
             raise InvalidRequest(f"at most {_REMEMBERED} adapters may be given names: unload some")
         if not replace_existing and name in self._sources.named:
             raise InvalidRequest("names an adapter already: set `load_inplace` to replace it", field="lora_name")
-        folder = await SHARED.run(self._sources.allowed_folder, path)
+        folder = await SHARED.run(self._sources.allowed_folder, path, visible)
         versions = await SHARED.run(folder.versions) if folder else {}
-        if not versions and self._sources.on_hub(path, None):
+        if not versions and self._sources.on_hub(path, None, visible):
             self._forget_downloads(path)
             folder = (await self._require(AdapterRef(path, source="hub"))).folder
             versions = {None: folder}
@@ -139,21 +142,22 @@ class AdapterStore:
 
     async def unload(self, name: str) -> None:
         """Free an adapter once its requests have finished, and forget its name if `load_as` gave it."""
-        if self._sources.named.pop(name, None) is None and not self._forget_downloads(name):
+        named = CALLER.get().may_use(name) and self._sources.named.pop(name, None)
+        if not named and not self._forget_downloads(name):
             name = (await self._require(AdapterRef(name, source="local"))).name
         self.residency.unload(name)
 
     async def _find(self, ref: AdapterRef) -> Adapter | None:
         if not self._config.serves_adapters or len(ref.name) > 1024:
             return None
-        unknown_version = None
+        unknown_version, visible = None, CALLER.get().may_use  # another tenant's adapter is like one that is not there
         if ref.source != "hub":
             try:
-                if found := await SHARED.run(self._sources.find, ref.name, ref.version):
+                if found := await SHARED.run(self._sources.find, ref.name, ref.version, visible):
                     return found
             except NotFound as error:  # <owner>/<repository> reads as <name>/<version> too
                 unknown_version = error
-        address = self._sources.on_hub(ref.name, ref.version) if ref.source in (None, "hub") else None
+        address = self._sources.on_hub(ref.name, ref.version, visible) if ref.source in (None, "hub") else None
         if address and (folder := await self._fetch(*address)):
             return Adapter(*address, folder)
         if unknown_version:
@@ -182,7 +186,9 @@ class AdapterStore:
 
     def _forget_downloads(self, repository: str) -> bool:
         """The hub is then asked again, and may have a newer commit."""
-        addresses = [address for address in self._downloads if address[0] == repository]
+        addresses = [
+            address for address in self._downloads if address[0] == repository and CALLER.get().may_use(repository)
+        ]
         for address in addresses:
             del self._downloads[address]
         return bool(addresses)

@@ -57,7 +57,8 @@ class AdapterTokenizers:
     async def pipeline(self, folder: Path, files: TokenizerFiles) -> TextPipeline:
         if (shared := self._tokenizer_for(files)) and (pipeline := shared.pipelines.get(_template_key(files))):
             return pipeline
-        return await self._loading.run(files, lambda: self._load(folder, files))
+        # Not shared with another folder of the same bytes, which may be overwritten meanwhile.
+        return await self._loading.run((folder, files), lambda: self._load(folder, files))
 
     def _form(self, files: TokenizerFiles) -> str | None:
         return self._base_form if files.digest in (None, self._base_file) else self._forms.get(files.digest)

@@ -66,7 +66,12 @@ def parse_tenants(text: str) -> dict[str, Tenant]:
             raise ValueError(f"must not name a tenant {name}, which stands for the keys outside this file")
         entry = _entry(name, settings or {})
         tenant = Tenant(name, **entry.model_dump(exclude={"keys"}))
+        for listed in ("keys", "adapters"):
+            if any(re.search(r"[,;]|^-\s|\s-\s", each) for each in getattr(entry, listed) or ()):
+                raise ValueError(f"has several items run together in {name}.{listed}: write a list, as [one, two]")
         for key in entry.keys:
+            if " " in key:
+                raise ValueError(f"has a space inside one of {name}.keys: write a list, as [one, two]")
             if found.setdefault(key, tenant) is not tenant:
                 raise ValueError(f"gives one key to both {found[key].name} and {name}")
     return found

@@ -1,9 +1,8 @@
 """A tenant's limits on concurrent requests and on tokens a minute. They count over all of this server's models."""
 
-import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from kserve_llm.errors import InvalidRequest, RateLimited
 from kserve_llm.tenant import Tenant
@@ -22,16 +21,14 @@ class Limiter:
         self.tenant, self._clock = tenant, clock
         self._requests, self._spent, self._refilled = 0, 0.0, clock()
 
-    @contextlib.contextmanager
-    def request(self) -> Iterator[None]:
+    def enter(self) -> None:
         if (most := self.tenant.max_concurrent_requests) and self._requests >= most:
             problem = f"may have {most} requests at once (max_concurrent_requests in --tenants_file); try again"
             raise RateLimited(f"the tenant {self.tenant.name} {problem}")
         self._requests += 1
-        try:
-            yield
-        finally:
-            self._requests -= 1
+
+    def leave(self) -> None:
+        self._requests -= 1
 
     def require(self, tokens: int) -> None:
         if not (rate := self.tenant.tokens_per_minute):

@@ -78,7 +78,7 @@ def _not_stored(call: Call, given: str) -> str:
     """The same words for an id that is another client's as for one that never was."""
     if not call.catalog.config.store_responses:
         return f"{excerpt(given)} is not stored: this server keeps no responses (--no_store_responses)"
-    return f"{excerpt(given)} is not stored: it was not kept, has expired, or was made by another replica or key"
+    return f"{excerpt(given)} is not stored: it was not kept, has expired, or is of another replica, tenant or key"
 
 
 def _conversation(call: Call, body: ResponseRequest) -> list[Item | StoredItem]:

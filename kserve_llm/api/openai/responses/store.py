@@ -1,6 +1,7 @@
 """Stored responses: in this process's memory, bounded in bytes and in age, and private to whoever wrote them."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -42,32 +43,42 @@ class ResponseStore:
     """Responses and their items, by owner and id. Only the event loop's thread may use it."""
 
     def __init__(self, config: Config) -> None:
-        limits = config.response_store_size, config.response_store_ttl
-        self._responses = TTLCache[tuple[bytes, str], StoredResponse](*limits, getsizeof=StoredResponse.size)
+        self._size, self._ttl = config.response_store_size, config.response_store_ttl
+        self._responses: dict[bytes, TTLCache[str, StoredResponse]] = {}
         # An item stays for as long as any stored response has it.
         self._items = WeakValueDictionary[tuple[bytes, str], StoredItem]()
         self._sweep: asyncio.TimerHandle | None = None
 
     def put(self, owner: bytes, response_id: str, response: StoredResponse) -> None:
-        if (size := response.size()) > self._responses.maxsize:
+        if (size := response.size()) > self._size:
             logger.warning("A response of %d bytes is larger than --response_store_size, and was not stored", size)
             return
-        self._responses[owner, response_id] = response
+        if owner not in self._responses:
+            self._responses[owner] = TTLCache(self._size, self._ttl, getsizeof=StoredResponse.size)
+        # Whoever holds the most makes room, so a busy owner pushes out its own responses.
+        while sum(each.currsize for each in self._responses.values()) + size > self._size:
+            with contextlib.suppress(KeyError):  # they have just expired
+                max(self._responses.values(), key=lambda each: each.currsize).popitem()
+        self._responses[owner][response_id] = response
         self._items.update({(owner, item.id): item for item in (*response.input, *response.output) if item.findable})
         if self._sweep is None:
             self._expire()
 
     def get(self, owner: bytes, response_id: str) -> StoredResponse | None:
-        return self._responses.get((owner, response_id))
+        return self._responses[owner].get(response_id) if owner in self._responses else None
 
     def item(self, owner: bytes, item_id: str) -> StoredItem | None:
-        self._responses.expire()
+        if owner in self._responses:
+            self._responses[owner].expire()
         return self._items.get((owner, item_id))
 
     def delete(self, owner: bytes, response_id: str) -> None:
-        self._responses.pop((owner, response_id), None)
+        if owner in self._responses:
+            self._responses[owner].pop(response_id, None)
 
     def _expire(self) -> None:
         """The cache drops old entries only when it is written to, but an idle server must forget too."""
-        self._responses.expire()
+        for responses in self._responses.values():
+            responses.expire()
+        self._responses = {owner: responses for owner, responses in self._responses.items() if responses}
         self._sweep = asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._expire) if self._responses else None

@@ -90,7 +90,7 @@ def test_a_response_is_private_to_the_key_that_wrote_it(guarded_server):
 
     with connect({"x-api-key": KEYS[0]}) as writer, connect({"x-api-key": KEYS[1]}) as other:
         response = writer.post(PATH, json={"input": "a"}).json()
-        assert "another replica or key" in assert_unknown(other, response)
+        assert "another replica, tenant or key" in assert_unknown(other, response)
     with connect({"authorization": f"Bearer {KEYS[0]}"}) as same:
         assert same.get(f"{PATH}/{response['id']}").json() == response
 
