@@ -10,10 +10,21 @@ import subprocess
 import pytest
 import yaml
 
+from tests.support.server import Server, free_port
 from tests.support.shared import ROOT
 
 CHART = ROOT / "charts/kserve-llm"
 EXAMPLES = sorted((ROOT / "examples/kubernetes").glob("*.yaml"))
+NGINX = """
+daemon off; master_process off; pid nginx.pid; events {}
+user root root;  # ignored unless it is root already, and then its default group may not exist
+http {
+    access_log off;
+    client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp; uwsgi_temp_path temp; scgi_temp_path temp;
+    %s
+    server { listen 127.0.0.1:%d; proxy_http_version 1.1; proxy_read_timeout 610s; %s }
+}
+"""
 
 
 def program(name):
@@ -40,6 +51,15 @@ def running(command, log_file, **options):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+@contextlib.contextmanager
+def nginx(folder, location, outside=""):
+    """A gateway on a free port, with this `location` block, and `outside` beside its server."""
+    port, log = free_port(), folder / "log"
+    (folder / "nginx.conf").write_text(NGINX % (outside, port, location))
+    with running([program("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr"], log) as process:
+        yield Server("nginx", f"http://127.0.0.1:{port}", "", process, log)
 
 
 def template(name, values, *flags, fails=False):

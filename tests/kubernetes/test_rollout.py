@@ -7,35 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kserve_llm.client import Client
-from tests.kubernetes.programs import program, running
-from tests.support.server import Server, free_port, serve, wait_for
+from tests.kubernetes.programs import nginx
+from tests.support.server import free_port, serve, wait_for
 
-NGINX = """
-daemon off; master_process off; pid nginx.pid; events {}
-user root root;  # ignored unless it is root already, and then its default group may not exist
-http {
-    access_log off;
-    client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp; uwsgi_temp_path temp; scgi_temp_path temp;
-    upstream replicas { server 127.0.0.1:%d max_fails=0; server 127.0.0.1:%d max_fails=0; }
-    server {
-        listen 127.0.0.1:%d;
-        location / {
-            proxy_pass http://replicas;
-            proxy_http_version 1.1;
-            proxy_read_timeout 610s;
-            proxy_next_upstream error http_503 non_idempotent;
-        }
-    }
-}
-"""
+REPLICAS = "upstream replicas { server 127.0.0.1:%d max_fails=0; server 127.0.0.1:%d max_fails=0; }"
+LOCATION = "location / { proxy_pass http://replicas; proxy_next_upstream error http_503 non_idempotent; }"
 ASKED = {"max_tokens": 300, "temperature": 0, "ignore_eos": True}
 
 
 @pytest.mark.slow
 def test_a_rolling_restart_loses_no_request(tiny_model, tmp_path):
-    nginx, ports, front = program("nginx"), [free_port(), free_port()], free_port()
-    (tmp_path / "nginx.conf").write_text(NGINX % (*ports, front))
-    over, log = threading.Event(), tmp_path / "log"
+    ports, over = (free_port(), free_port()), threading.Event()
 
     def start(port):
         flags = [f"--http_port={port}", "--kv_cache_size=16Mi", "--threads=1", "--grace_period=300"]
@@ -60,11 +42,11 @@ def test_a_rolling_restart_loses_no_request(tiny_model, tmp_path):
         return texts
 
     with contextlib.ExitStack() as stack:
+        front = stack.enter_context(nginx(tmp_path, LOCATION, REPLICAS % ports))
         replicas = [start(port) for port in ports]
-        proxy = stack.enter_context(running([nginx, "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"], log))
-        for server in (*replicas, Server("nginx", f"http://127.0.0.1:{front}", "", proxy, log)):
+        for server in (*replicas, front):
             wait_until_ready(server)
-        client = stack.enter_context(Client(f"http://127.0.0.1:{front}"))
+        client = stack.enter_context(Client(front.url))
         expected = client.generate("hello", **ASKED).text
         pool = stack.enter_context(ThreadPoolExecutor(4))
         stack.callback(over.set)

@@ -76,4 +76,4 @@ def test_a_wheel_builds_from_the_source_archive_even_without_a_compiler(compiler
     files = set(zipfile.ZipFile(wheel).namelist())
     libraries = {Path(file).name for file in files if file.endswith(".so")}
     assert libraries == {f"_{name}.abi3.so" for name in BUILD["MACHINES"][platform.machine()] if compiler == "g++"}
-    assert {"kserve_llm/py.typed", "kserve_llm/api/playground.html", "kserve_llm/kernels/cpu/native.py"} <= files
+    assert {"kserve_llm/py.typed", "kserve_llm/api/playground/page.js", "kserve_llm/kernels/cpu/native.py"} <= files

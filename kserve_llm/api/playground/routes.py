@@ -3,7 +3,6 @@
 import base64
 import functools
 import hashlib
-import re
 from importlib import resources
 
 from starlette.responses import HTMLResponse
@@ -12,15 +11,18 @@ from kserve_llm.api.http.routing import Call
 from kserve_llm.api.openai.replies import OPENAI
 from kserve_llm.errors import NotFound
 
+_INLINED = {"style": ["style.css"], "script": ["requests.js", "replies.js", "page.js"]}
+
 
 @functools.cache
 def _page() -> tuple[str, str]:
     """The page, and a policy under which only its own script and style apply, and only this server is reached."""
-    html = resources.files(__package__).joinpath("playground.html").read_text("utf-8")
-    own = [
-        f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
-        for tag, text in re.findall(r"<(script|style)>(.*?)</\1>", html, re.DOTALL)
-    ]
+    files, own = resources.files(__package__), []
+    html = files.joinpath("page.html").read_text("utf-8")
+    for tag, names in _INLINED.items():
+        text = "".join(files.joinpath(name).read_text("utf-8") for name in names)
+        html = html.replace(f"<{tag}></{tag}>", f"<{tag}>{text}</{tag}>")
+        own.append(f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'")
     closed = [f"{name} 'none'" for name in ("default-src", "base-uri", "form-action", "frame-ancestors")]
     return html, "; ".join([*closed, *own, "connect-src 'self'", "img-src data:", "require-trusted-types-for 'script'"])
 
