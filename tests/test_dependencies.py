@@ -13,6 +13,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = [line for name in ("storage", "tracing") for line in PROJECT["optional-dependencies"][name]]
 DISTRIBUTIONS = {"google": "protobuf", "grpc": "grpcio", "PIL": "pillow", "opentelemetry": "opentelemetry-sdk"}
 DISTRIBUTIONS["yaml"] = "pyyaml"
+DISTRIBUTIONS["grpc_health"] = "grpcio-health-checking"
 DISTRIBUTIONS["pydantic_core"] = "pydantic"  # which names its exact version
 FROM_TORCH = {"triton"}  # each CUDA build of torch names its own
 REACHED_THROUGH_TRANSFORMERS = {"tiktoken"}  # by the tokenizers that come as a checkpoint's own code

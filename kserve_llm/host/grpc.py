@@ -24,6 +24,7 @@ from kserve_llm.api.v2.proto import TRITON, config_response, infer_response, rea
 from kserve_llm.api.v2.routes import config_of, metadata_of
 from kserve_llm.errors import DeadlineExceeded, InvalidRequest, NotFound, RequestError
 from kserve_llm.host.app import OtherModels
+from kserve_llm.host.health import Health
 from kserve_llm.service.catalog import Catalog
 from kserve_llm.tenant import CALLER
 
@@ -67,7 +68,9 @@ def grpc_server(
         "grpc.so_reuseport": 0,  # or a second server would silently take half of the calls
     }
     handler = grpc.method_handlers_generic_handler(_SERVICE, handlers)
-    return grpc.aio.server(handlers=[handler], options=list(options.items()))
+    listener = grpc.aio.server(handlers=[handler], options=list(options.items()))
+    Health({"": ours.is_ready, _SERVICE: ours.is_ready, "liveness": ours.is_live}).add_to(listener)
+    return listener
 
 
 def _code(error: RequestError) -> grpc.StatusCode:
@@ -155,13 +158,18 @@ class _Servicer:
         except Exception as error:
             await ExceptionToStatusInterceptor().handle_exception(error, request, context, method)
 
+    async def is_live(self) -> bool:
+        return all(service.live for service in self.catalog.services)
+
+    async def is_ready(self) -> bool:
+        ours = all(service.ready for service in self.catalog.services)
+        return ours and bool((await self.stock.ServerReady(pb.ServerReadyRequest(), None)).ready)
+
     async def live(self, request: Any, record: RequestRecord) -> Any:
-        return pb.ServerLiveResponse(live=all(service.live for service in self.catalog.services))
+        return pb.ServerLiveResponse(live=await self.is_live())
 
     async def ready(self, request: Any, record: RequestRecord) -> Any:
-        if all(service.ready for service in self.catalog.services):
-            return await self.stock.ServerReady(request, None)
-        return pb.ServerReadyResponse(ready=False)
+        return pb.ServerReadyResponse(ready=await self.is_ready())
 
     async def model_ready(self, request: Any, record: RequestRecord) -> Any:
         try:

@@ -66,6 +66,7 @@ class Generation:
         self._opened: set[int] = set()  # choices whose first chunk was read
         self._arrived, self._queued, self._ended_at = arrived, time.monotonic(), 0.0
         self._last_token: dict[int, float] = {}
+        self._first_token: dict[int, tuple[float, float]] = {}  # when it came, and how long the prompt took
 
     @property
     def seed(self) -> int:
@@ -99,6 +100,7 @@ class Generation:
         if output.start is not None:
             self._metrics.queue_seconds.observe(output.start.queue_seconds)
             self._metrics.first_token_seconds.observe(now - self._arrived)
+            self._first_token[output.id] = now, max(0, now - self._queued - output.start.queue_seconds)
             if choice.job.choice == 0:
                 self._starts[choice.index // self.request.n] = output.start
                 self.cached_tokens += output.start.cached_tokens
@@ -115,6 +117,8 @@ class Generation:
             self.outputs[choice.index] += "".join(chunk.reasoning + chunk.text for chunk in chunks)
         if choice.finish is not None:
             self._metrics.finished(choice.finish)
+            first, prefill = self._first_token.pop(output.id, (now, 0))
+            self._metrics.vllm.measure(len(choice.prompt.ids), choice.tokens, prefill, now - first)
             del self._live[output.id]
             self._release([output.id])
             if not self._live:
@@ -137,6 +141,7 @@ class Generation:
             self._live = {}
         self._metrics.prompt_tokens.inc(self.prompt_tokens)
         self._metrics.request_seconds.observe(self._ended_at - self._arrived)
+        self._metrics.vllm.longest_reply.observe(max(choice.tokens for choice in self.choices))
         self.ended.set_result(None)
         self._news.set()
 

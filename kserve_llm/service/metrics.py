@@ -9,14 +9,14 @@ from prometheus_client.registry import Collector
 
 from kserve_llm.errors import RequestError
 from kserve_llm.service.adapters.residency import Residency
+from kserve_llm.service.vllm_metrics import SECONDS, VllmMetrics, under_vllm_names
 from kserve_llm.types import BLOCK_SIZE, FinishReason, ModelInfo, Stats
 
-_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _MODEL = ["model_name"]
-_QUEUE = Histogram("kserve_llm_queue_seconds", "Time that a sequence waited to start.", _MODEL, buckets=_SECONDS)
-_FIRST = Histogram("kserve_llm_time_to_first_token_seconds", "From arrival to a token.", _MODEL, buckets=_SECONDS)
-_GAP = Histogram("kserve_llm_token_gap_seconds", "Time between a sequence's tokens.", _MODEL, buckets=_SECONDS)
-_TOTAL = Histogram("kserve_llm_request_seconds", "From arrival to the last token.", _MODEL, buckets=_SECONDS)
+_QUEUE = Histogram("kserve_llm_queue_seconds", "Time that a sequence waited to start.", _MODEL, buckets=SECONDS)
+_FIRST = Histogram("kserve_llm_time_to_first_token_seconds", "From arrival to a token.", _MODEL, buckets=SECONDS)
+_GAP = Histogram("kserve_llm_token_gap_seconds", "Time between a sequence's tokens.", _MODEL, buckets=SECONDS)
+_TOTAL = Histogram("kserve_llm_request_seconds", "From arrival to the last token.", _MODEL, buckets=SECONDS)
 _PROMPT = Counter("kserve_llm_prompt_tokens", "Tokens in accepted prompts.", _MODEL)
 _FINISHED = Counter("kserve_llm_finished_sequences", "Sequences that ended.", [*_MODEL, "finish_reason"])
 _ERRORS = Counter("kserve_llm_errors", "Requests that were refused or failed.", [*_MODEL, "error_type"])
@@ -43,6 +43,7 @@ class Metrics:
         self.queue_seconds, self.first_token_seconds = _QUEUE.labels(model), _FIRST.labels(model)
         self.gap_seconds, self.request_seconds = _GAP.labels(model), _TOTAL.labels(model)
         self.prompt_tokens = _PROMPT.labels(model)
+        self.vllm = VllmMetrics(model)
         for reason in (*FinishReason, "cancelled", "error"):
             _FINISHED.labels(model, reason)
         kinds: list[type[RequestError]] = [RequestError, *RequestError.__subclasses__()]
@@ -52,6 +53,7 @@ class Metrics:
 
     def finished(self, reason: str) -> None:
         _FINISHED.labels(self.model, reason).inc()
+        self.vllm.finished(reason)
 
     def failed(self, error: RequestError) -> None:
         """Called where a request is logged, as only the wire sees every error."""
@@ -92,7 +94,8 @@ class _EngineCollector(Collector):
                 kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
                 family = families.setdefault(name, kind(name, text, labels=[*_MODEL, *labels]))
                 family.add_metric([model, *labels.values()], value)
-        return families.values()
+        counted = [family for each in (_QUEUE, _FIRST, _GAP, _TOTAL, _PROMPT) for family in each.collect()]
+        return [*families.values(), *under_vllm_names([*families.values(), *counted])]
 
 
 _COLLECTOR = _EngineCollector()

@@ -264,7 +264,7 @@ def test_a_request_id_is_made_safe_or_made_up(client):
 def test_spans_continue_the_callers_trace(server, client, collector):
     trace, parent = "ab" * 16, "cd" * 8
     headers = {"traceparent": f"00-{trace}-{parent}-01", "x-request-id": "t-1"}
-    client.post("generate_stream", json=body(ignore_eos=True), headers=headers)
+    client.post("generate_stream", json=body(ignore_eos=True, seed=2**64 - 1), headers=headers)
 
     def spans():
         found = {span.name: span for span in collector.spans if span.trace_id.hex() == trace}
@@ -273,7 +273,10 @@ def test_spans_continue_the_callers_trace(server, client, collector):
     found = wait_for(spans, "the spans")
     request = found.pop("POST /v2/models/{name}/generate_stream")
     assert request.parent_span_id.hex() == parent
-    assert {each.key: each.value.int_value for each in request.attributes}["gen_ai.usage.output_tokens"] == 3
+    values = {each.key.removeprefix("gen_ai."): each.value for each in request.attributes}
+    assert values["usage.output_tokens"].int_value == values["request.max_tokens"].int_value == 3
+    assert (values["operation.name"].string_value, values["response.model"].string_value) == ("text_completion", "tiny")
+    assert [each.string_value for each in values["response.finish_reasons"].array_value.values] == ["length"]
     assert {name: span.parent_span_id for name, span in found.items()} == dict.fromkeys(
         ["validation", "queue", "inference"], request.span_id
     )

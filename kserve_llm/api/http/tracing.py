@@ -1,5 +1,6 @@
 """OpenTelemetry spans. They are made when a request has ended, from its timings, so a token costs nothing."""
 
+import importlib
 import os
 import time
 from collections.abc import Mapping
@@ -7,8 +8,12 @@ from typing import Any
 
 from kserve_llm.errors import RequestError, StartupError
 from kserve_llm.service.generation import Generation
+from kserve_llm.service.request import Chat
+from kserve_llm.service.vllm_metrics import usual_reason
 
 _ENDPOINTS = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
+_EXPORTERS = {"http/protobuf": "http", "grpc": "grpc"}  # from each protocol to its package
+_SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty")
 # From the log's fields to the names in OpenTelemetry's conventions.
 _ATTRIBUTES = {
     "method": "http.request.method",
@@ -34,24 +39,24 @@ class Tracing:
         if variable is None or os.environ.get("OTEL_TRACES_EXPORTER") == "none":
             return None
         protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
-        if protocol not in (None, "", "http/protobuf"):
-            raise StartupError(f"traces are sent as http/protobuf, but OTEL_EXPORTER_OTLP_PROTOCOL asks for {protocol}")
+        if protocol and protocol not in _EXPORTERS:
+            raise StartupError(f"OTEL_EXPORTER_OTLP_PROTOCOL must be {' or '.join(_EXPORTERS)}, got {protocol}")
         try:
-            return cls()
+            return cls(protocol or "http/protobuf")
         except ImportError:
             raise StartupError(f"{variable} is set, which needs: pip install 'kserve-llm[tracing]'") from None
 
-    def __init__(self) -> None:
-        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    def __init__(self, protocol: str) -> None:
         from opentelemetry.sdk.resources import Resource
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
+        exporter = importlib.import_module(f"opentelemetry.exporter.otlp.proto.{_EXPORTERS[protocol]}.trace_exporter")
         resource = Resource.create()
         if str(resource.attributes["service.name"]).startswith("unknown_service"):
             resource = resource.merge(Resource({"service.name": "kserve-llm"}))
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        self._provider.add_span_processor(BatchSpanProcessor(exporter.OTLPSpanExporter()))
         self._tracer = self._provider.get_tracer("kserve_llm")
 
     def record(
@@ -70,6 +75,8 @@ class Tracing:
         start = end - int(seconds * 1e9)
         names = _GRPC_ATTRIBUTES if fields["method"] == "grpc" else _ATTRIBUTES
         attributes = {names[key]: value for key, value in fields.items() if key in names}
+        if generation:
+            attributes |= _gen_ai_attributes(generation)
         span = self._tracer.start_span(name, propagate.extract(headers), trace.SpanKind.SERVER, attributes, None, start)
         if error and (generation or error.status >= 500):
             span.set_status(trace.StatusCode.ERROR, error.error_type)
@@ -83,3 +90,25 @@ class Tracing:
 
     def close(self) -> None:
         self._provider.shutdown()
+
+
+def _gen_ai_attributes(generation: Generation) -> dict[str, Any]:
+    """What OpenTelemetry's GenAI conventions ask for beyond the log's fields, less all that holds a client's text."""
+    request = generation.request
+    served = {
+        "gen_ai.provider.name": "kserve_llm",
+        "gen_ai.response.model": "+".join(adapter.name for adapter in request.adapters) or generation.model,
+    }
+    if request.pooling:
+        return served | {
+            "gen_ai.operation.name": "embeddings" if request.pooling.use == "embed" else request.pooling.use
+        }
+    attributes = {f"request.{name}": getattr(generation.parameters, name) for name in _SAMPLING} | {
+        "operation.name": "chat" if isinstance(request.prompts[0], Chat) else "text_completion",
+        "request.choice.count": request.n,
+        "request.seed": generation.seed if generation.seed < 2**63 else None,  # OTLP's integers are signed
+        "response.finish_reasons": [usual_reason(choice.finish or "error") for choice in generation.choices],
+        "usage.cache_read.input_tokens": generation.cached_tokens,
+        "usage.reasoning.output_tokens": generation.reasoning_tokens,
+    }
+    return served | {f"gen_ai.{name}": value for name, value in attributes.items() if value is not None}
