@@ -60,7 +60,9 @@ class EngineConfig:
     )
     model_path: str = _setting("auto", "Force a way to run the model.", choices=("auto", "fused", "packed", "fallback"))
     threads: int | None = _setting(None, "Compute threads. By default the cgroup's CPU quota.", minimum=1)
-    tensor_parallel_size: int = _limit(1, "Devices that the model is split over.")
+    tensor_parallel_size: int | None = _setting(
+        None, "Devices that the model is split over. By default one, or all GPUs where it does not fit one.", minimum=1
+    )
     batch_invariant: bool = _setting(False, "On CUDA, give the same bits under any load, at some cost in speed.")
     speculation: bool = _setting(True, "Do not draft tokens from the prompt, the reply and the grammar.")
     draft_model: str | None = _setting(None, "Small model of the same vocabulary that drafts too, as --model_id.")

@@ -188,6 +188,7 @@ class ModelInfo:
     max_num_seqs: int
     max_num_batched_tokens: int
     adapter_memory: int = 0
+    ranks: int = 1  # devices that it is split over
     quantization: str | None = None  # the checkpoint's own, or the choice of --quantize
     # LongRoPE: a sequence longer than this is computed again from its start, with the long factors.
     rope_switch: int | None = None

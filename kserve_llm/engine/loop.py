@@ -272,7 +272,7 @@ class Engine:
 
     def _abandon(self, chunks: list[ScheduledChunk], error: Exception) -> None:
         """A failed step costs the sequences in it, unless the device is lost, which raises."""
-        if self.config.tensor_parallel_size > 1:  # the ranks are out of step
+        if self.info.ranks > 1:  # the ranks are out of step
             raise error
         if self.info.device != "cpu":
             torch.cuda.synchronize(self.info.device)  # a sticky error comes again here

@@ -164,6 +164,7 @@ class Loader:
             max_num_seqs=limits.max_num_seqs,
             max_num_batched_tokens=limits.max_num_batched_tokens,
             adapter_memory=memory.adapter_memory,
+            ranks=rank.count,
             rope_switch=switch if switch and switch < memory.max_model_len else None,
         )
         return LocalRunner(info, network, stepper, adapters)

@@ -22,6 +22,10 @@ _CPU_CACHE_SHARE = 0.5  # the rest is for the server's process, and for neighbou
 _ADAPTER_SHARE = 0.2
 
 
+class DoesNotFit(StartupError):
+    """The weights need more memory than the device has."""
+
+
 class Limits(NamedTuple):
     """The most that a sequence and a step may hold."""
 
@@ -68,7 +72,7 @@ def check_weights_fit(bytes_in: Callable[[Format], int], format: Format, spare: 
         ways = ["raise the memory limit" if device.type == "cpu" else "raise --gpu_memory_utilization"]
         ways += ["raise --tensor_parallel_size"] if device.type == "cuda" else []
         ways += [f"pass --quantize {name}" for name, other in FORMATS.items() if name and bytes_in(other) < size]
-        raise StartupError(
+        raise DoesNotFit(
             f"the model needs {format_size(size + _HEADROOM)}, but {format_size(max(0, spare))} of memory is free "
             f"on {device}: {', '.join(ways)}, or take a smaller model"
         )

@@ -18,6 +18,7 @@ from kserve_llm.errors import StartupError
 from kserve_llm.kernels import check
 from kserve_llm.models.ranks import Rank
 from kserve_llm.runtime.loader import Loader
+from kserve_llm.runtime.start import choose_loader
 from kserve_llm.types import BLOCK_SIZE
 from tests.support.engine import job
 from tests.support.pretend import pretend_gpu
@@ -63,6 +64,32 @@ def loading(folder, model, card, memory, **settings):
         config = EngineConfig(model_id=str(folder), random_weights=True, device="cuda", **settings)
         yield gpu, functools.partial(Loader, config, Rank(), print)
     gc.collect()
+
+
+@pytest.mark.parametrize(
+    ("memory", "gpus", "settings", "ranks"),
+    [
+        (22_560, 4, {}, 1),
+        (15_000, 4, {}, 4),
+        (15_000, 3, {}, 2),  # three do not divide its heads
+        (15_000, 4, {"tensor_parallel_size": 2}, 2),
+        (15_000, 4, {"tensor_parallel_size": 1}, "or take a smaller model$"),
+        (6000, 2, {}, "Splitting it over the 2 GPUs fails too: the model needs"),
+        (15_000, 2, {"model_path": "packed"}, "fails too: .* needs the fused decoder"),
+    ],
+)
+def test_a_model_that_does_not_fit_one_gpu_is_split(tmp_path, memory, gpus, settings, ranks):
+    with loading(tmp_path, "Llama-3.1-8B", "L4", memory, **settings) as (_, new_loader):
+        config = new_loader.args[0]
+        with (
+            mock.patch("torch.cuda.device_count", lambda: gpus),
+            mock.patch("kserve_llm.runtime.loader.select_kernels"),
+        ):
+            if isinstance(ranks, int):
+                assert choose_loader(config, print).rank.count == ranks
+            else:
+                with pytest.raises(StartupError, match=ranks):
+                    choose_loader(config, print)
 
 
 def test_an_l4_caches_25000_tokens_of_the_8b_model(tmp_path):

@@ -65,9 +65,9 @@ class AdapterStore:
         await SHARED.run(importlib.import_module, "peft")
         self._tokenizers = await SHARED.run(AdapterTokenizers, pipeline, config, info)
         self.residency.max_bytes = info.adapter_memory
-        self._value_bytes = 4 if info.dtype == "float32" else 2
+        self._value_bytes, self._ranks = 4 if info.dtype == "float32" else 2, info.ranks
         # Saved in a wider type, and with copies of the embeddings, a file is larger than what becomes resident.
-        self._largest_file = 4 * (info.adapter_memory * config.tensor_parallel_size + info.weight_bytes)
+        self._largest_file = 4 * (info.adapter_memory * info.ranks + info.weight_bytes)
         for name, path in self._sources.preloads.items():
             try:
                 await self.load_as(name, path, replace_existing=True)
@@ -102,7 +102,7 @@ class AdapterStore:
         parts = tuple(replace(files.part, weight=weight) for _, files, weight in resolved.members)
         key = hashlib.sha256(json.dumps([(part.config, part.digest, part.weight) for part in parts]).encode())
         values = max(files.values for _, files, _ in resolved.members)
-        estimate = values * self._value_bytes // self._config.tensor_parallel_size
+        estimate = values * self._value_bytes // self._ranks
         with self._naming_in_errors(adapters):
             if estimate > (limit := self.residency.max_bytes):
                 raise InvalidRequest(f"it needs {estimate} bytes, but adapters may hold {limit} (--adapter_memory)")
