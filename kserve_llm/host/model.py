@@ -22,6 +22,11 @@ logger = logging.getLogger(__name__)
 # One model at a time: transformers cannot be imported by two threads at once, and each engine sizes itself by what
 # memory is free.
 _LOADING = asyncio.Lock()
+_WRAP = "or a kserve.Model of your own that awaits this one's `predict`"
+_SKIPPED_HOOKS = {
+    "preprocess": f"to change prompts, use `chat_template`, middleware on KServe's app, {_WRAP}",
+    "postprocess": f"to change replies, use `logits_processors`, middleware on KServe's app, {_WRAP}",
+}
 
 
 class LLMModel(kserve.Model):  # type: ignore[misc]
@@ -47,6 +52,9 @@ class LLMModel(kserve.Model):  # type: ignore[misc]
 
     async def start_engine(self) -> None:
         require_guards(self._service)
+        for hook, instead in _SKIPPED_HOOKS.items():
+            if getattr(type(self), hook) is not getattr(LLMModel, hook):
+                logger.warning("This server's routes do not call %s.%s: %s", type(self).__name__, hook, instead)
         async with _LOADING:
             logger.info("Starting the engine of %s", self.name)
             await self._service.start()

@@ -29,7 +29,7 @@ from kserve_llm.service.tenants.accounts import Accounts
 from kserve_llm.service.text.bad_words import bad_word_tokens
 from kserve_llm.service.text.formats.plan import Enforcement
 from kserve_llm.service.text.prompt import Encoded, Prompts, load_tokenizer
-from kserve_llm.storage.model import fetch_model
+from kserve_llm.storage.model import fetch_model, is_on_its_way
 from kserve_llm.system.threads import SHARED
 from kserve_llm.tenant import CALLER
 from kserve_llm.types import AdapterLoaded, Cancel, Event, Job, ModelInfo, Submit
@@ -82,6 +82,10 @@ class Service:
         """Load the model, or raise `StartupError`."""
         try:
             await self._engine.spawn()  # it imports torch while the files are fetched
+            if is_on_its_way(self.config):
+                logger.info("Waiting for KServe's sidecar to link %s", self.config.source)
+            while is_on_its_way(self.config):
+                await asyncio.sleep(0.2)
             folder = str(await SHARED.run(fetch_model, self.config))
             loading = asyncio.ensure_future(SHARED.run(load_tokenizer, folder, self.config))
             loading.add_done_callback(lambda done: done.cancelled() or done.exception())

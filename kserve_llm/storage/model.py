@@ -2,6 +2,7 @@
 
 import atexit
 import glob
+import os
 import re
 import shutil
 import tempfile
@@ -26,6 +27,15 @@ _TOKENIZER_FILE = re.compile(
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken")
 
 
+def is_on_its_way(config: EngineConfig) -> bool:
+    """KServe's sidecar links an oci:// model into place, maybe after this server has started."""
+    return os.environ.get("MODEL_INIT_MODE") == "async" and config.source[:1] == "/" and not _is_linked(config.source)
+
+
+def _is_linked(path: str) -> bool:
+    return os.path.lexists(path) or any(map(os.path.islink, Path(path).parents))
+
+
 def fetch_model(config: EngineConfig) -> Path:
     """The model's folder, or its GGUF file, downloaded first if need be. Of a split model, it is the first file."""
     source = config.source
@@ -45,7 +55,9 @@ def fetch_model(config: EngineConfig) -> Path:
             return folder.absolute() / gguf
         return _as_utf8(folder.absolute())
     except OSError as error:
-        raise StartupError(f"cannot read {source}: {one_line(error)}") from None
+        in_sidecar = isinstance(error, PermissionError) and os.environ.get("MODEL_INIT_MODE") == "async"
+        advice = "; an oci:// model can be read only with its sidecar's user and group" if in_sidecar else ""
+        raise StartupError(f"cannot read {source}: {one_line(error)}{advice}") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -75,8 +87,8 @@ def one_line(error: BaseException, limit: int = 300) -> str:
 
 
 def _files_in(folder: Path) -> list[str]:
-    """Those at the top, and GGUF files up to two folders down, as repositories keep a folder for each type."""
-    patterns = ("*", "*/*.gguf", "*/*/*.gguf")
+    """Those at the top. GGUF files and adapters may be two folders down, in one for each type, name or version."""
+    patterns = ("*", "*/*.gguf", "*/*/*.gguf", "*/adapter_config.json", "*/*/adapter_config.json")
     return [name for pattern in patterns for name in glob.glob(pattern, root_dir=folder) if (folder / name).is_file()]
 
 
@@ -86,7 +98,12 @@ def _gguf_to_serve(files: Collection[str], config: EngineConfig) -> str | None:
     complete = "config.json" in files and (config.random_weights or any(name in files for name in _WEIGHTS))
     if config.gguf_file or (models and not complete):
         return choose_gguf(models, config.gguf_file, source)
+    if "adapter_config.json" in files and not complete:
+        advice = "serve its base model, and add --lora_modules"
+        raise StartupError(f"{source} holds a LoRA adapter, not a model: {advice} NAME={source}")
     if "config.json" not in files:
+        if any(name.endswith("/adapter_config.json") for name in files):
+            raise StartupError(f"{source} holds LoRA adapters: serve their base model, and give it to --adapter_dir")
         raise StartupError(f"{source} has no config.json and no GGUF file, so it is not a model")
     return None
 

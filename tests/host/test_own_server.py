@@ -30,9 +30,13 @@ class Relay(kserve.Model):
 async def own_check(request, call_next):
     return Response(status_code=418) if "x-refuse" in request.headers else await call_next(request)
 
+class Habit(LLMModel):
+    def postprocess(self, result, headers=None):
+        return result
+
 folder = sys.argv[sys.argv.index("--model_id") + 1]
 first = LLMModel("tiny", folder, kv_cache_size="8Mi")
-second = LLMModel("second", folder, kv_cache_size="8Mi", max_body_size="64Ki")
+second = Habit("second", folder, kv_cache_size="8Mi", max_body_size="64Ki")
 relay = Relay("relay")
 relay.ready = True
 kserve.ModelServer().start([relay, first, second])
@@ -61,6 +65,8 @@ async def test_the_model_mounts_itself_and_leaves_the_others_their_routes(tiny_m
             for name in ("tiny", "second")
         ]
         assert [reply["model_name"] for reply in replies] == ["tiny", "second"]
+        (warning,) = [line for line in server.log().splitlines() if "routes do not call" in line]
+        assert "Habit.postprocess: to change replies, use `logits_processors`" in warning
         assert client.post("/generate", json={"inputs": "a"}, headers={"x-refuse": "1"}).status_code == 418
         assert client.get("/v1/models").json()["models"] == ["tiny", "second", "relay"]
         assert client.get("/v1/models/relay").json() == client.get("/v2/models/relay/ready").json()
