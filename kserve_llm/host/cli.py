@@ -1,71 +1,22 @@
-"""The command line: KServe's flags, and one for each field of `Config`."""
+"""The `kserve-llm` program and its commands."""
 
-import argparse
+import logging
 import os
+import shlex
 import signal
 import sys
 import threading
-from dataclasses import fields
-from typing import Any, NoReturn
+from collections.abc import Callable
 
-from kserve_llm.config import Config
 from kserve_llm.errors import StartupError
+from kserve_llm.host.flags import CommandLine, normalized, parse
 from kserve_llm.host.logs import configure_logging
 
-_DASHED = ("--event-loop", "--timeout-keep-alive")  # KServe's other flags have underscores
+logger = logging.getLogger(__name__)
+_MORE_WORDS = "VLLM_ADDITIONAL_ARGS"  # where an LLMInferenceService keeps its flags
 
 
-class _Parser(argparse.ArgumentParser):
-    """An argument parser whose errors are one line, without the usage."""
-
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message}; see --help\n")
-
-
-def build_parser() -> argparse.ArgumentParser:
-    from kserve.model_server import parser as kserve_parser
-
-    parser = _Parser("kserve-llm", "%(prog)s --model_id NAME [options]", parents=[kserve_parser], allow_abbrev=False)
-    parser.set_defaults(model_name=None)
-    group = parser.add_argument_group("kserve-llm")
-    group.add_argument("--host", help="Address to listen on. By default, all.")
-    for setting in fields(Config):
-        default, text = setting.metadata["default"], setting.metadata["help"]
-        flag, options = f"--{setting.name}", dict[str, Any]()
-        if isinstance(default, bool):
-            flag, options = f"--no_{setting.name}" if default else flag, {"action": "store_const", "const": not default}
-        elif isinstance(default, tuple):
-            options = {"action": "extend", "nargs": "+", "metavar": "ITEM"}
-        elif "choices" in setting.metadata:
-            options = {"choices": setting.metadata["choices"]}
-        elif "minimum" in setting.metadata and not setting.metadata.get("size"):
-            options = {"type": float if isinstance(default, float) else int, "metavar": "N"}
-        if default not in (None, (), {}) and not isinstance(default, bool):
-            text += f" Default: {default}."
-        group.add_argument(flag, dest=setting.name, help=text.replace("%", "%%"), **options)
-    return parser
-
-
-def _normalized(word: str) -> str:
-    """Flags may be written with dashes or with underscores."""
-    if not word.startswith("--"):
-        return word
-    flag, equals, value = word.partition("=")
-    dashed = flag.replace("_", "-")
-    return (dashed if dashed in _DASHED else "--" + flag[2:].replace("-", "_")) + equals + value
-
-
-def _default_name(model_id: str | None) -> str:
-    return (os.path.basename(os.path.abspath(model_id)) if model_id else "") or "model"
-
-
-def main() -> None:
-    for early in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(early, lambda *_: os._exit(0))  # nothing has started yet
-    sys.argv[1:] = map(_normalized, sys.argv[1:])
-    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # the engine's process never uses gRPC
-    flags = build_parser().parse_args()  # importing kserve reads its own flags from sys.argv
-
+def serve(line: CommandLine) -> None:
     from kserve import ModelServer
     from kserve.model_server import app
 
@@ -74,19 +25,19 @@ def main() -> None:
     from kserve_llm.host.model import LLMModel
     from kserve_llm.host.server import fail, mount
 
-    if flags.configure_logging and not flags.log_config_file:
-        configure_logging(bool(flags.log_json))
-    settings = {setting.name: getattr(flags, setting.name) for setting in fields(Config)}
     try:
-        model = LLMModel(flags.model_name or _default_name(flags.model_id), **settings)
+        model = LLMModel(line.name, **line.settings)
     except StartupError as error:
         fail(error)
     app.openapi = lambda: document("kserve-llm", ROUTES)
+    port = {} if line.flags.http_port is None else {"http_port": line.flags.http_port}
     try:
-        server = ModelServer(grace_period=0)  # it has no other models to wait for
+        server = ModelServer(grace_period=0, **port)  # it has no other models to wait for
     except Exception as error:  # the only file that it reads, in any of three formats
         fail(StartupError(f"cannot use --log_config_file: {error}".splitlines()[0]))
-    mount(server, host=flags.host)
+    for note in line.notes:
+        logger.info("%s", note)
+    mount(server, host=line.flags.host)
     code = 1
     try:
         server.start([model])
@@ -96,3 +47,31 @@ def main() -> None:
         last_resort = threading.Timer(3, os._exit, [code])
         last_resort.daemon = True
         last_resort.start()
+
+
+# Each takes MODEL and the same flags. With no command, as a runtime starts it, the program serves.
+_COMMANDS: dict[str, Callable[[CommandLine], None]] = {"serve": serve}
+
+
+def main() -> None:
+    for early in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(early, lambda *_: os._exit(0))  # nothing has started yet
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # the engine's process never uses gRPC
+    command = _COMMANDS.get(sys.argv[1]) if sys.argv[1:] else None
+    try:
+        words = shlex.split(os.path.expandvars(os.environ.get(_MORE_WORDS, "")))
+    except ValueError:
+        sys.exit(f"kserve-llm: {_MORE_WORDS} has a quote that is not closed")
+    typed = sys.argv[2 if command else 1 :]
+    model = typed[:1] if typed and not typed[0].startswith("-") else []  # or a list among `words` would take it
+    words = normalized([*model, *words, *typed[len(model) :]])
+    # Importing kserve reads its own flags from sys.argv. Its error for an ambiguous one would show `=value` too.
+    sys.argv[1:] = [part for word in words for part in _apart(word)]
+    line = parse(words, takes_model=command is not None)
+    if line.flags.configure_logging and not line.flags.log_config_file:
+        configure_logging(bool(line.flags.log_json))
+    (command or serve)(line)
+
+
+def _apart(word: str) -> list[str]:
+    return word.split("=", 1) if word.startswith("--") and "=-" not in word else [word]

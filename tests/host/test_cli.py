@@ -1,12 +1,13 @@
 """The flags become settings, and docs/configuration.md says what they are."""
 
+import argparse
 import re
 from dataclasses import fields
 
 import pytest
 
 from kserve_llm.config import Config, parse_size
-from kserve_llm.host.cli import _default_name, build_parser
+from kserve_llm.host.flags import build_parser, default_name
 from tests.support.server import ROOT
 
 
@@ -16,7 +17,9 @@ def documented():
 
 
 def test_the_page_has_every_flag_and_no_other():
-    flags = {flag for action in build_parser()._actions for flag in action.option_strings} - {"-h", "--help"}
+    shown = [action for action in build_parser()._actions if action.help != argparse.SUPPRESS]
+    flags = {flag for action in shown for flag in action.option_strings} - {"-h", "--help"}
+    flags |= {f"--{setting.name}" for setting in fields(Config) if setting.metadata.get("hidden")}
     page = (ROOT / "docs/configuration.md").read_text()
     assert set(re.findall(r"`(--[\w-]+)`", page)) - {"--help"} == flags
     assert "--max_queue" in build_parser().format_help()
@@ -41,6 +44,6 @@ def test_flags_become_settings():
     )
 
 
-@pytest.mark.parametrize(("model_id", "name"), [("org/Model-1B", "Model-1B"), ("s3://a/b/", "b"), (None, "model")])
+@pytest.mark.parametrize(("model_id", "name"), [("org/M-1B", "M-1B"), ("s3://a/b/?sig=c", "b"), (None, "model")])
 def test_the_default_name(model_id, name):
-    assert _default_name(model_id) == name
+    assert default_name(model_id) == name

@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import httpx
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from tests.api.v2.kit import ENDLESS, body, connect, generate, joined, stream, wait_for_load, wait_until_idle
 from tests.support.server import KEYED, PLUGINS, engine_of, serve, wait_for, wait_until_gone
@@ -22,6 +24,21 @@ def statuses(server, paths):
     return {httpx.get(server.url + path, headers=KEYED, timeout=120).status_code for path in paths}
 
 
+def serving(server):
+    """What gRPC's health service says of readiness and of liveness."""
+    with grpc.insecure_channel(server.grpc) as channel:
+        answers = [HealthStub(channel).Check(HealthCheckRequest(service=name)) for name in ("", "liveness")]
+    return [answer.status == HealthCheckResponse.SERVING for answer in answers]
+
+
+def test_the_health_service_needs_no_key_and_knows_only_its_names(guarded_server):
+    assert serving(guarded_server) == [True, True]
+    with grpc.insecure_channel(guarded_server.grpc) as channel:
+        health, unknown = HealthStub(channel), HealthCheckRequest(service="other")
+        assert next(health.Watch(unknown)).status == HealthCheckResponse.SERVICE_UNKNOWN
+        assert health.Check.future(unknown).code() == grpc.StatusCode.NOT_FOUND
+
+
 def test_probes_tell_the_truth_while_loading_and_sigterm_does_not_wait_for_it(tiny_model):
     with serve(tiny_model, *FLAGS, wait=False) as server, connect(server) as client:
         (engine := engine_of(server)).suspend()
@@ -29,6 +46,7 @@ def test_probes_tell_the_truth_while_loading_and_sigterm_does_not_wait_for_it(ti
             {200},
             {503},
         )
+        assert serving(server) == [False, True]
         response = client.post("generate", json=body())
         assert (response.status_code, response.json()["error"]) == (503, "the model tiny is still loading")
         assert httpx.get(f"{server.url}/health").json()["error_type"] == "unavailable"
@@ -44,13 +62,17 @@ def test_sigterm_drains(tiny_server, tmp_path):
     short = {"max_tokens": 300, "logits_processors": [{"name": "Slow", "arguments": {"until": str(release)}}]}
     wait_for(lambda: f"curl {server.url}/v2/models/tiny/generate" in server.log(), "the summary")
     engine, earlier = engine_of(server), server.log()
-    with connect(server) as client, ThreadPoolExecutor() as pool:
+    with connect(server) as client, ThreadPoolExecutor() as pool, grpc.insecure_channel(server.grpc) as channel:
+        watch = HealthStub(channel).Watch(HealthCheckRequest(), timeout=300)
+        assert next(watch).status == HealthCheckResponse.SERVING
         streamed = pool.submit(stream, client, **ENDLESS | short)
         whole = pool.submit(generate, client, details=True, **ENDLESS | short)
         wait_for_load(server, 2)
         os.killpg(server.process.pid, signal.SIGTERM)  # as some supervisors do: the engine gets it too
         wait_for(lambda: statuses(server, READINESS) == {503}, "readiness to fail")
         assert statuses(server, LIVENESS) == {200}
+        assert next(watch).status == HealthCheckResponse.NOT_SERVING
+        watch.cancel()
         assert client.post("generate_stream", json=body()).status_code == 503
         release.touch()
         assert streamed.result()[-1]["details"]["generated_tokens"] == 300
@@ -91,6 +113,7 @@ def assert_everything_fails(server, max_num_seqs, fault, reason):
         assert running.result()[-1]["error"].startswith(f"the engine {reason}")
         assert whole.result().status_code == waiting.result().status_code == 503
         assert statuses(server, LIVENESS + READINESS) == {503}
+        assert serving(server) == [False, False]
         wait_until_gone(engine)
         server.process.terminate()
         assert server.process.wait(120) == 0
@@ -183,7 +206,7 @@ def test_probes_answer_during_a_step_and_while_a_huge_prompt_is_tokenized(tiny_s
     [
         (["--workers", 2], {}, "--workers must be 1: each worker would load the model again"),
         (["--max-queue", -1], {}, "--max_queue must be at least 0"),
-        (["--max_tokens", 5], {}, "unrecognized arguments: --max_tokens 5"),
+        (["--max_tokens", 5], {}, "unrecognized arguments: --max_tokens"),
         (["--http_port", "TAKEN"], {}, "Address already in use; change --http_port"),
         (["--grpc_port", "TAKEN"], {}, "Address already in use; change --grpc_port"),
         ([], {"KSERVE_LLM_API_KEYS": " "}, "KSERVE_LLM_API_KEYS holds no key"),

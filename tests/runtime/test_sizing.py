@@ -82,7 +82,7 @@ def test_a_model_that_does_not_fit_one_gpu_is_split(tmp_path, memory, gpus, sett
     with loading(tmp_path, "Llama-3.1-8B", "L4", memory, **settings) as (_, new_loader):
         config = new_loader.args[0]
         with (
-            mock.patch("torch.cuda.device_count", lambda: gpus),
+            mock.patch("torch.cuda.device_count", return_value=gpus),
             mock.patch("kserve_llm.runtime.loader.select_kernels"),
         ):
             if isinstance(ranks, int):

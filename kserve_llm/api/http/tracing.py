@@ -100,9 +100,8 @@ def _gen_ai_attributes(generation: Generation) -> dict[str, Any]:
         "gen_ai.response.model": "+".join(adapter.name for adapter in request.adapters) or generation.model,
     }
     if request.pooling:
-        return served | {
-            "gen_ai.operation.name": "embeddings" if request.pooling.use == "embed" else request.pooling.use
-        }
+        use = request.pooling.use  # the conventions have no name for reranking or classifying
+        return served | {"gen_ai.operation.name": "embeddings" if use == "embed" else use}
     attributes = {f"request.{name}": getattr(generation.parameters, name) for name in _SAMPLING} | {
         "operation.name": "chat" if isinstance(request.prompts[0], Chat) else "text_completion",
         "request.choice.count": request.n,
