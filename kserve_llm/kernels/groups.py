@@ -87,14 +87,15 @@ class GroupedWeight:
         part = self._each(lambda tensor: tensor[rows])
         return part if stop - start == self.in_features else part._keep_inputs(start, stop)
 
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """How a row is held."""
+        parts = ((name, tensor.dtype, tensor.shape[1]) for name, tensor in self._tensors().items())
+        return self.bits, self.group, self.in_features, self.zero, self.order is None, *parts
+
     def joins(self, other: object) -> bool:
         """Whether the other's rows can be stacked under these."""
-
-        def kind(weight: GroupedWeight) -> tuple[Any, ...]:
-            parts = {name: (tensor.dtype, tensor.shape[1]) for name, tensor in weight._tensors().items()}
-            return weight.bits, weight.group, weight.in_features, weight.zero, parts, weight.order is None
-
-        if not isinstance(other, GroupedWeight) or kind(self) != kind(other):
+        if not isinstance(other, GroupedWeight) or self.kind != other.kind:
             return False
         return self.order is None or other.order is None or torch.equal(self.order, other.order)
 

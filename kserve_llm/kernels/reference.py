@@ -3,7 +3,7 @@
 A faster backend subclasses `Kernels` and overrides what it speeds up.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from kserve_llm.kernels.base import (
     Segments,
     halves,
 )
+from kserve_llm.kernels.experts import Expert, Experts, ExpertsSpec
 from kserve_llm.kernels.groups import GroupedWeight
 from kserve_llm.kernels.recurrent import Convolution, Scan, StateLayout
 from kserve_llm.kernels.weight import Matrix, Weight, format_of
@@ -163,6 +164,9 @@ class Kernels:
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         """The weight may be on any device, and its floats of any type."""
         return Linear(self, weight, bias) if isinstance(weight, Weight) else GroupedLinear(self, weight, bias)
+
+    def experts(self, spec: ExpertsSpec, weights: Iterable[Expert]) -> Experts:
+        return Experts(self, spec, weights)
 
     def low_rank(self, in_features: int, out_features: int, slots: int, max_rank: int) -> LowRank:
         return LowRank(self.device, self.dtype)

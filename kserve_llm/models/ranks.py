@@ -21,7 +21,9 @@ class Rank:
 
     def check(self, model: Architecture) -> None:
         flag = f"--tensor_parallel_size {self.count}"
-        for name, size in (("num_attention_heads", model.heads), ("intermediate_size", model.mlp_size)):
+        sizes = {"num_attention_heads": model.heads, model.family.mlp_size: model.mlp_size}
+        sizes |= {"experts' width": model.experts.width if model.experts else 0, "shared width": model.shared_width}
+        for name, size in sizes.items():
             if size % self.count:
                 raise StartupError(f"{flag} does not divide the model's {name}, {size}")
         if model.kv_heads % self.count and self.count % model.kv_heads:

@@ -33,7 +33,8 @@ MODELS = {
     "llama": {},
     "qwen3": {"head_dim": 32},
     "gemma2": {"head_dim": 16, "sliding_window": 12, "attn_logit_softcapping": 2.0},
-    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, "sliding_window": 12},  # packed
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, "sliding_window": 12},
+    "gpt_neox": {},  # packed
     "bloom": {},  # the fallback
 }
 

@@ -8,11 +8,14 @@ from unittest import mock
 import torch
 
 from kserve_llm.kernels import check as trials
+from kserve_llm.kernels import experts_check
 from kserve_llm.kernels.base import FP8, AttentionSpec
 from kserve_llm.kernels.weight import Weight
 from kserve_llm.runtime.runner import LocalRunner
 from tests.gpu.checks import OPERATIONS, unchecked
+from tests.gpu.experts_checks import without_the_check
 from tests.support.checkpoints.grouped import random_grouped
+from tests.support.experts import random_layer
 
 
 @contextlib.contextmanager
@@ -94,6 +97,16 @@ def quantized(capability, dtype, kind, counts):
     assert all(kernel.asm["cubin"] for kernel in first.values())
     described = [(kernel.name, kernel.metadata.shared, _feeds_straight(kernel)) for kernel in first.values()]
     return described, [kernel.name for key, kernel in compiled.items() if key not in first]
+
+
+def experts(capability, style, format):
+    """The kernels of the start-up check, and those that other sizes of batch add."""
+    kernels, layer = without_the_check("cpu", "bfloat16"), random_layer(style, format, 512, 256)
+    with _compiling(capability) as compiled:
+        experts_check.own_layer(kernels, *layer)
+        first = dict(compiled)
+        experts_check.layer(kernels, *layer, rows=[1, 16, 17, 48, 512])
+    return _describe(first), [kernel.name for key, kernel in compiled.items() if key not in first]
 
 
 def _feeds_straight(kernel):

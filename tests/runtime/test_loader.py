@@ -223,6 +223,8 @@ def test_tied_and_int8_weights_take_less_memory(tmp_path):
         ("gpt2", {}, 1),  # a tied one, beside a table of positions
         ("mixtral", {"num_local_experts": 8}, 1),
         ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}, 1),  # transposed experts
+        ("mixtral", {"num_local_experts": 8}, 2),
+        ("phimoe", {"num_local_experts": 8}, 1),  # experts on the general path
         ("mamba", {}, 1),
     ],
 )
@@ -232,7 +234,7 @@ def test_the_memory_check_counts_what_the_weights_really_take(tmp_path, family, 
     loader = Loader(config, Rank(0, ranks), print)
     estimate = loader._weight_bytes(FORMATS[quantize])
     held = loader.read_network().weight_bytes
-    if quantize and "num_local_experts" in settings:  # transformers holds them whole first, and that must fit
+    if quantize and family == "phimoe":  # transformers holds them whole first, and that must fit
         assert estimate == loader._weight_bytes(FORMATS[None]) > 2.5 * held
         estimate = wrapped_bytes(AutoModelForCausalLM.from_pretrained(tmp_path), FORMATS[quantize])
     assert estimate == pytest.approx(held, rel=0.025)

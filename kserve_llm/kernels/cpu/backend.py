@@ -1,7 +1,7 @@
 """The kernels of `reference.py`, as calls into one instruction set's library."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import get_args
 
 import torch
@@ -10,9 +10,11 @@ from torch import Tensor
 from kserve_llm.kernels.base import Activation, AttentionSpec, LayerCache, Layout, halves
 from kserve_llm.kernels.cpu import recurrent
 from kserve_llm.kernels.cpu.arena import Arena
+from kserve_llm.kernels.cpu.experts import PackedExperts
 from kserve_llm.kernels.cpu.groups import PackedGroups
 from kserve_llm.kernels.cpu.native import FLOAT32, INT32, TYPES, Library, Op, address, double, rows, segment_words
 from kserve_llm.kernels.cpu.weights import PackedLinear, PackedLowRank
+from kserve_llm.kernels.experts import Expert, Experts, ExpertsSpec
 from kserve_llm.kernels.recurrent import Convolution, Scan, StateLayout
 from kserve_llm.kernels.reference import Kernels, Linear, LowRank
 from kserve_llm.kernels.weight import Matrix, Weight
@@ -48,6 +50,9 @@ class CpuKernels(Kernels):
         if not isinstance(weight, Weight):
             return PackedGroups(self._library, self._arena, weight, bias, self.dtype)
         return PackedLinear(self._library, self._arena, weight, bias, self.dtype)
+
+    def experts(self, spec: ExpertsSpec, weights: Iterable[Expert]) -> Experts:
+        return PackedExperts(self, self._library, spec, weights)
 
     def low_rank(self, in_features: int, out_features: int, slots: int, max_rank: int) -> LowRank:
         return PackedLowRank(self._library, self.dtype, in_features, out_features, slots, max_rank)

@@ -27,7 +27,7 @@ class PackedGroups(NativeLinear):
     ) -> None:
         super().__init__(library, weight, bias, dtype)
         outputs, columns = self.out_features, weight.columns
-        kind, codes = _kind_and_codes(weight)
+        self.columns, (kind, codes) = columns, _kind_and_codes(weight)
         scales, header = _header(weight, _KINDS[kind][1] if kind < len(_KINDS) else 16)
         self._order = None if weight.order is None else weight.order.clone()
         if self._order is not None and not -1 <= self._order.min() <= self._order.max() < self.in_features:
@@ -56,7 +56,7 @@ class PackedGroups(NativeLinear):
                 target = records[:, :, header_bytes:].view(codes.dtype).unflatten(2, (-1, _STRIP))
                 target.copy_(source.unflatten(1, target.shape[1:3]))
 
-        self._matrix = (
+        self.matrix = (
             *(self._memory.data_ptr(), address("order", self._order, (columns,), INT32)),
             *(kind, outputs, self.in_features, columns, strip_bytes, record_bytes, TYPES[scales]),
             math.gcd(weight.span, _PIECE).bit_length() - 1,

@@ -33,7 +33,7 @@ class NativeLinear(Linear):
 
     _product: Op
     _lookup: Op
-    _matrix: tuple[int, ...]  # the words that describe it to them
+    matrix: tuple[int, ...]  # the words that describe it to them
 
     def __init__(self, library: Library, weight: Matrix, bias: Tensor | None, dtype: torch.dtype) -> None:
         self.out_features, self.in_features = weight.shape
@@ -41,14 +41,14 @@ class NativeLinear(Linear):
             raise ValueError(f"weight must not be empty, got {list(weight.shape)}")
         self.format, self._library = format_of(weight), library
         self.bias = _own_floats(None if bias is None else bias.to(dtype))
-        self._bias_address = address("bias", self.bias, (self.out_features,), FLOAT32)
+        self.bias_address = address("bias", self.bias, (self.out_features,), FLOAT32)
         self.nbytes = 0 if self.bias is None else self.bias.nbytes
 
     def __call__(self, x: Tensor, out: Tensor) -> None:
         tokens = x.shape[0]
         words = (
-            *self._matrix,
-            self._bias_address,
+            *self.matrix,
+            self.bias_address,
             tokens,
             *rows("x", x, (tokens, self.in_features)),
             *rows("out", out, (tokens, self.out_features)),
@@ -58,7 +58,7 @@ class NativeLinear(Linear):
     def rows(self, ids: Tensor, out: Tensor) -> None:
         tokens = ids.numel()
         words = (
-            *self._matrix,
+            *self.matrix,
             address("ids", ids, (tokens,), (torch.int32, torch.int64)),
             ids.element_size(),
             tokens,
@@ -81,8 +81,8 @@ class PackedLinear(NativeLinear):
         form = TYPES[dtype] if self.format.layout == "float" else _QUANTIZED_LAYOUTS[self.format.layout]
         self._memory = arena.take(library.packed_bytes(form, *shape))
         self.nbytes += self._memory.nbytes
-        self._matrix = (self._memory.data_ptr(), form, *shape)
-        library.run(Op.PACK, (*rows("weight", floats, shape), *self._matrix))
+        self.matrix = (self._memory.data_ptr(), form, *shape)
+        library.run(Op.PACK, (*rows("weight", floats, shape), *self.matrix))
 
 
 class _Adapter(NamedTuple):

@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from kserve_llm.errors import StartupError
-from kserve_llm.kernels import check, recurrent_check
+from kserve_llm.kernels import check, experts_check, recurrent_check
 from kserve_llm.kernels.base import AttentionSpec, LayerCache, Layout
 from kserve_llm.kernels.cuda import recurrent, rowwise
 from kserve_llm.kernels.cuda.attention import attention
+from kserve_llm.kernels.cuda.experts import TritonExperts, kind_of
 from kserve_llm.kernels.cuda.fp8 import Fp8Linear
 from kserve_llm.kernels.cuda.grouped import TritonGroupedLinear
 from kserve_llm.kernels.cuda.linear import CUBLAS_LOGITS, TritonLinear
 from kserve_llm.kernels.cuda.low_rank import TritonLowRank
+from kserve_llm.kernels.experts import Expert, Experts, ExpertsSpec
 from kserve_llm.kernels.groups import GroupedWeight
 from kserve_llm.kernels.recurrent import Convolution, Scan, StateLayout
 from kserve_llm.kernels.reference import GroupedLinear, Kernels, Linear, LowRank
@@ -29,7 +31,7 @@ _SPLIT_KEYS, _SCAN_CHUNKS = "splitting keys", "scanning in chunks"
 # What an operation can give up, and still be ours.
 _FAST_PATHS = {"attention": _SPLIT_KEYS, "linear": CUBLAS_LOGITS, "scan": _SCAN_CHUNKS}
 # As references, so that no graph can hold them.
-_WAIT_FOR_THE_HOST = {"write_cache", "attention", "low_rank", "convolve", "scan"}
+_WAIT_FOR_THE_HOST = {"write_cache", "attention", "low_rank", "convolve", "scan", "experts"}
 
 
 def find_fault(kernel: str, device: torch.device, compare: Callable[[], None]) -> str | None:
@@ -68,6 +70,7 @@ class TritonKernels(Kernels):
         # None is freed before the others, even if it is not used: torch would free cuBLAS's workspace, which all share.
         self._graphs: list[torch.cuda.CUDAGraph] = []
         self._grouped_layers: dict[tuple[object, ...], type[TritonGroupedLinear | GroupedLinear]] = {}  # by kind
+        self._checked_experts: set[object] = set()  # kinds of matrix
         self._recurrent_shapes: set[tuple[object, ...]] | None = None
         self.fast_paths |= {_SPLIT_KEYS, _SCAN_CHUNKS}
         if device.type == "cuda":
@@ -159,6 +162,16 @@ class TritonKernels(Kernels):
         if fault := self._try(name, trial):
             self._grouped_layers[kind] = GroupedLinear
             self._note_replacement(name, fault)
+
+    def experts(self, spec: ExpertsSpec, weights: Iterable[Expert]) -> Experts:
+        """Each kind and shape of matrix compiles to other code, so the model's first layer to have it is checked."""
+        weights = list(weights)
+        kinds = {kind_of(piece) for expert in weights for pieces in expert for piece in pieces}
+        if not kinds <= self._checked_experts:
+            self._checked_experts |= kinds
+            self._check("experts", partial(experts_check.own_layer, spec=spec, weights=weights))
+            return self.experts(spec, weights)  # which may be the reference now
+        return TritonExperts(self, spec, weights)
 
     def low_rank(self, in_features: int, out_features: int, slots: int, max_rank: int) -> LowRank:
         return TritonLowRank(out_features, slots, max_rank, self.device, self.dtype)

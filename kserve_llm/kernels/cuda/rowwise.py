@@ -79,6 +79,12 @@ def rope(queries: Tensor, keys: Tensor, table: Tensor, table_rows: Tensor) -> No
 
 
 @triton.jit
+def gelu_tanh(x):
+    """(1 + tanh(u)) / 2 is sigmoid(2u), and the constant is 2 * sqrt(2 / pi)."""
+    return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+
+
+@triton.jit
 def _gated_activation(
     gates, ups, out, gate_stride, up_stride, out_stride, WIDTH: tl.constexpr, KIND: tl.constexpr, CHUNK: tl.constexpr
 ):
@@ -87,12 +93,12 @@ def _gated_activation(
     inside = column < WIDTH
     gate = tl.load(gates + token * gate_stride + column, inside, 0.0).to(tl.float32)
     up = tl.load(ups + token * up_stride + column, inside, 0.0).to(tl.float32)
-    # (1 + tanh(u)) / 2 is sigmoid(2u), and the constant is 2 * sqrt(2 / pi).
-    opening = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if KIND == "gelu_tanh" else gate
-    if KIND == "sigmoid":
+    if KIND == "silu":
+        gate *= tl.sigmoid(gate)
+    elif KIND == "gelu_tanh":
+        gate = gelu_tanh(gate)
+    elif KIND == "sigmoid":
         gate = tl.sigmoid(gate)
-    elif KIND != "identity":
-        gate *= tl.sigmoid(opening)
     tl.store(out + token * out_stride + column, gate * up, inside)
 
 

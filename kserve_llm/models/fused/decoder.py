@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from kserve_llm.models.batch import Batch
-from kserve_llm.models.fused.layers import Attention, GatedMLP
+from kserve_llm.models.fused.feed_forward import GatedMLP, RoutedMLP
+from kserve_llm.models.fused.layers import Attention
 from kserve_llm.models.fused.part import Part
 from kserve_llm.models.fused.reader import LayerReader
 from kserve_llm.models.fused.sizer import Sizer
@@ -17,6 +18,7 @@ from kserve_llm.types import CacheGroup
 PARTS: dict[str, type[Part]] = {  # by the names that families give them
     "attention": Attention,
     "gated_mlp": GatedMLP,
+    "experts": RoutedMLP,
 }
 
 

@@ -1,10 +1,13 @@
 """Which models the fused decoder runs, and how their configs describe it. To add a family, add a row to `FAMILIES`."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from kserve_llm.kernels.base import Activation, AttentionSpec
+from kserve_llm.kernels.experts import ExpertsSpec
+from kserve_llm.models.fused import routing as routes
 from kserve_llm.models.fused.rope import NotFused, Rope, read_rope
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -21,10 +24,13 @@ class Family:
 
     parts: tuple[str, str] = ("attention", "gated_mlp")  # a layer's mixer and feed-forward, from `decoder.PARTS`
     mixers: Mapping[str, str] = field(default_factory=dict)  # for those `layer_types` that have another mixer
-    dense: Callable[[Any, int], bool] | None = None  # from the config: whether a layer has "gated_mlp" instead
+    routing: routes.Routing | None = None  # which makes the feed-forward "experts"
+    dense: Callable[[Any, int], bool] | None = None  # from the config: whether a layer has no experts after all
     body: str = "model"  # the module that holds the layers, in transformers
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # one name, where the checkpoint joins them
+    mlp: str = "mlp"
     gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
+    down: str = "down_proj"
     input_norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")  # before each part
     output_norms: tuple[str, ...] = ()  # on what each part adds to the residual
     head_norms: tuple[str, ...] = ()  # on queries and keys
@@ -34,8 +40,11 @@ class Family:
     windows: Literal["none", "all", "by_layer_type"] = "none"
     rope_by_layer_type: bool = False
     partial_rope: bool = False
+    sinks: bool = False
     # From here on, a string names the setting of config.json that holds the value.
     activation: str = "hidden_act"
+    mlp_size: str = "intermediate_size"
+    has_head_norms: str | bool = True
     qkv_bias: str | bool = False
     output_bias: str | bool = False
     mlp_bias: str | bool = False
@@ -62,6 +71,19 @@ FAMILIES = {  # by model_type
     "qwen2": Family(qkv_bias=True, windows="by_layer_type"),
     "qwen3": replace(_BIASED, head_norms=("q_norm", "k_norm"), windows="by_layer_type"),
     "qwen3_vl_text": replace(_BIASED, head_norms=("q_norm", "k_norm")),
+    "qwen3_moe": replace(
+        _BIASED, head_norms=("q_norm", "k_norm"), windows="all", routing=routes.QWEN, dense=routes.qwen_dense
+    ),
+    "mixtral": Family(windows="all", routing=routes.MIXTRAL),
+    "gpt_oss": replace(_BIASED, windows="by_layer_type", sinks=True, routing=routes.GPT_OSS),
+    "glm4_moe": Family(
+        qkv_bias="attention_bias",
+        head_norms=("q_norm", "k_norm"),
+        has_head_norms="use_qk_norm",
+        partial_rope=True,
+        routing=routes.DEEPSEEK,
+        dense=routes.first_dense,
+    ),
     "smollm3": replace(_BIASED, mlp_bias="mlp_bias", windows="by_layer_type", rope_layers="no_rope_layers"),
     "granite": replace(_BIASED, mlp_bias="mlp_bias", multipliers=True),
     "phi3": Family(qkv=("qkv_proj",), gate_up=("gate_up_proj",), windows="all", partial_rope=True),
@@ -100,7 +122,6 @@ class Architecture:
         self.activation, self.tied = _ACTIVATIONS[activation], _is_tied(hf_config) or _is_tied(config)
         self.vocab_size: int = config.vocab_size
         self.hidden_size: int = config.hidden_size
-        self.mlp_size: int = config.intermediate_size
         self.heads: int = config.num_attention_heads
         self.kv_heads: int = config.num_key_value_heads
         self.head_dim: int = getattr(config, "head_dim", None) or self.hidden_size // self.heads
@@ -118,6 +139,17 @@ class Architecture:
                 raise NotFused("a multiplier is not positive")
             self.embedding_scale, self.norm_eps = config.embedding_multiplier / residual, self.norm_eps / residual**2
         self.parts = [self._parts(index) for index in range(self.depth)]
+        feed_forwards = {feed_forward for _, feed_forward in self.parts}
+        self.mlp_size: int = self.setting(family.mlp_size) if feed_forwards != {"experts"} else 0
+        self.experts: ExpertsSpec | None = None
+        self.shared_width = 0
+        if (routing := family.routing) and "experts" in feed_forwards:
+            self.experts = replace(routing.spec(config), activation="silu" if routing.clamped else self.activation)
+            if self.experts.activation != "silu" and not self.experts.is_plain:
+                raise NotFused(f"the experts' activation is {activation}")
+            if routing.shared:
+                self.shared_width = math.prod(self.setting(name) or 0 for name in routing.shared_width)
+        self.head_norms = family.head_norms if self.setting(family.has_head_norms) else ()
         self.attention = [AttentionSpec(scale, window, soft_cap) for window in self._windows()]
         self.ropes = self._ropes()
 
@@ -129,7 +161,8 @@ class Architecture:
         family, (mixer, feed_forward) = self.family, self.family.parts
         if family.mixers:
             mixer = family.mixers.get(self._config.layer_types[index], mixer)
-        return mixer, "gated_mlp" if family.dense and family.dense(self._config, index) else feed_forward
+        is_routed = family.routing and not (family.dense and family.dense(self._config, index))
+        return mixer, "experts" if is_routed else feed_forward
 
     def _windows(self) -> list[int | None]:
         config = self._config

@@ -1,4 +1,6 @@
-"""The parts of the Llama shape. A mixer lets tokens see each other, and a feed-forward works on each token alone."""
+"""The mixer of the Llama shape. A mixer lets tokens see each other."""
+
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -23,7 +25,10 @@ class Attention(Part):
         heads = (model.heads, model.kv_heads, model.kv_heads)
         self._qkv = reader.column_parallel(name, family.qkv, heads, width, family.qkv_bias)
         self._output = reader.row_parallel(f"{name}.o_proj", model.heads, width, family.output_bias)
-        self._head_norms = [reader.norm(f"{name}.{norm}", width) for norm in family.head_norms]
+        self._head_norms = [reader.norm(f"{name}.{norm}", width) for norm in model.head_norms]
+        if family.sinks:
+            sinks = reader.vector(f"{name}.sinks", model.heads)[reader.rank.shard(model.heads)]
+            self._spec = replace(self._spec, sinks=sinks.clone())
 
     @staticmethod
     def weight_bytes(sizer: Sizer, index: int) -> int:
@@ -48,28 +53,3 @@ class Attention(Part):
         kernels.write_cache(keys, values, self.cache, layout)
         kernels.attention(queries, self.cache, layout, self._spec, attended_by_head)
         self._output(attended, x, layout.segments)
-
-
-class GatedMLP(Part):
-    """The dense feed-forward: `down(activation(gate(x)) * up(x))`."""
-
-    def __init__(self, reader: LayerReader, index: int) -> None:
-        name, family, inner = f"layers.{index}.mlp", reader.model.family, reader.model.mlp_size
-        self._kernels, self._activation = reader.kernels, reader.model.activation
-        self._gate_up = reader.column_parallel(name, family.gate_up, (inner, inner), 1, family.mlp_bias)
-        self._down = reader.row_parallel(f"{name}.down_proj", inner, 1, family.mlp_bias)
-
-    @staticmethod
-    def weight_bytes(sizer: Sizer, index: int) -> int:
-        name, inner = f"layers.{index}.mlp", sizer.model.mlp_size
-        gate_up = sizer.column_parallel(name, sizer.model.family.gate_up, (inner, inner), 1)
-        return gate_up + sizer.row_parallel(f"{name}.down_proj", inner, 1)
-
-    def new_buffers(self, new: NewBuffer) -> list[Tensor]:
-        return [new(self._gate_up.linear.out_features), new(self._down.linear.in_features)]
-
-    def __call__(self, x: Tensor, inputs: Inputs, buffers: list[Tensor]) -> None:
-        gate_up, activated = buffers
-        self._gate_up(x, gate_up, inputs.layout.segments)
-        self._kernels.gated_activation(gate_up, self._activation, activated)
-        self._down(activated, x, inputs.layout.segments)

@@ -6,8 +6,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from kserve_llm.kernels.experts import Piece
 from kserve_llm.kernels.reference import Kernels, Linear, StackedLinear
-from kserve_llm.kernels.weight import Matrix, Weight, join
+from kserve_llm.kernels.weight import FLOAT, Matrix, Weight, join
 from kserve_llm.models.fused.families import Architecture
 from kserve_llm.models.network import Projection, TargetModule
 from kserve_llm.models.ranks import Rank
@@ -33,14 +34,14 @@ class LayerReader:
     """Reads one rank's weights. It counts their bytes, and notes where each of transformers' modules went."""
 
     def __init__(self, model: Architecture, checkpoint: Checkpoint, kernels: Kernels, rank: Rank) -> None:
-        self.model, self._checkpoint, self.kernels, self.rank = model, checkpoint, kernels, rank
-        self._body = stored_body(model, checkpoint)
+        self.model, self.checkpoint, self.kernels, self.rank = model, checkpoint, kernels, rank
+        self.body = stored_body(model, checkpoint)
         self.targets: dict[str, TargetModule] = {}
         self.nbytes = 0
 
     def embedding_and_head(self) -> tuple[Linear, Linear]:
-        checkpoint, shape = self._checkpoint, (self.model.vocab_size, self.model.hidden_size)
-        names = vocabulary_names(self._body)
+        checkpoint, shape = self.checkpoint, (self.model.vocab_size, self.model.hidden_size)
+        names = vocabulary_names(self.body)
         stored = [name for name in names if name in checkpoint] or names[:1]
         # As in transformers, a checkpoint that holds two different matrices is not tied, whatever its config says.
         tied = self.model.tied
@@ -52,10 +53,32 @@ class LayerReader:
         return linears[0], linears[-1]
 
     def norm(self, name: str, width: int | None = None) -> Tensor:
-        stored = self._checkpoint.read(f"{self._body}{name}.weight", width or self.model.hidden_size)
+        stored = self.checkpoint.read(f"{self.body}{name}.weight", width or self.model.hidden_size)
         weight = stored.to(self.kernels.device, torch.float32) + self.model.family.norm_offset
         self.nbytes += weight.nbytes
         return weight
+
+    def vector(self, name: str, size: int) -> Tensor:
+        values = self.checkpoint.read(self.body + name, size).to(self.kernels.device, torch.float32, copy=True)
+        self.nbytes += values.nbytes
+        return values
+
+    def exact_linear(self, name: str, outputs: int, has_bias: bool = False) -> Linear:
+        """Whole on every rank, and never rounded by --quantize, since a router's error picks another expert."""
+        weight = self.checkpoint.matrix(f"{self.body}{name}.weight", outputs, self.model.hidden_size)
+        bias = self.checkpoint.read(f"{self.body}{name}.bias", outputs).clone() if has_bias else None
+        return self._linear([weight._replace(format=FLOAT) if isinstance(weight, Weight) else weight], bias)
+
+    def exact_projection(self, name: str, outputs: int) -> Projection:
+        """The same, for a module that adapters may change."""
+        projection, hidden = Projection(self.exact_linear(name, outputs)), self.model.hidden_size
+        target = TargetModule(projection, hidden, outputs, slice(0, hidden), (slice(0, outputs),), 0)
+        self.targets[f"{self.model.family.body}.{name}"] = target
+        return projection
+
+    def joined(self, pieces: Sequence[Piece]) -> list[Piece]:
+        biases = [bias for _, bias in pieces if bias is not None]
+        return self._joined([matrix for matrix, _ in pieces], torch.cat(biases) if biases else None)
 
     def column_parallel(
         self, parent: str, names: Sequence[str], units: Sequence[int], width: int, bias: str | bool
@@ -78,10 +101,10 @@ class LayerReader:
     def _projection(self, modules: _Modules, in_features: int, inputs: slice, has_bias: bool) -> Projection:
         pieces, biases, kernels = [], {}, self.kernels
         for name, (out_features, outputs) in modules.items():
-            weight = self._checkpoint.matrix(f"{self._body}{name}.weight", out_features, in_features)
+            weight = self.checkpoint.matrix(f"{self.body}{name}.weight", out_features, in_features)
             pieces += [weight.split(rows, inputs) for rows in outputs]
             if has_bias:
-                bias = self._checkpoint.read(f"{self._body}{name}.bias", out_features)
+                bias = self.checkpoint.read(f"{self.body}{name}.bias", out_features)
                 biases[name] = torch.cat([bias[rows] for rows in outputs]).to(kernels.device, kernels.dtype)
         projection, start = Projection(self._linear(pieces, torch.cat([*biases.values()]) if biases else None)), 0
         for name, (out_features, outputs) in modules.items():
@@ -90,10 +113,13 @@ class LayerReader:
             start += sum(rows.stop - rows.start for rows in outputs)
         return projection
 
-    def _linear(self, pieces: list[Matrix], bias: Tensor | None = None) -> Linear:
+    def _joined(self, pieces: list[Matrix], bias: Tensor | None) -> list[Piece]:
         matrices = join(pieces, self.kernels.device, self.kernels.dtype)
         biases = [None] * len(matrices) if bias is None else bias.split([matrix.shape[0] for matrix in matrices])
-        parts = [self.kernels.linear(matrix, own) for matrix, own in zip(matrices, biases, strict=True)]
+        return list(zip(matrices, biases, strict=True))
+
+    def _linear(self, pieces: list[Matrix], bias: Tensor | None = None) -> Linear:
+        parts = [self.kernels.linear(*piece) for piece in self._joined(pieces, bias)]
         self.nbytes += sum(part.nbytes for part in parts)
         return parts[0] if len(parts) == 1 else StackedLinear(parts)
 

@@ -43,7 +43,11 @@ class Sizer:
 
     def matrix(self, name: str, whole: tuple[int, int], own: tuple[int, int] | None = None) -> int:
         """A module's weight, of which this rank holds so many rows and columns: by default, all."""
-        return self._held(f"{self.body}{name}.weight", whole, own or whole, self.format)
+        return self.stored(f"{self.body}{name}.weight", whole, own or whole)
+
+    def stored(self, name: str, whole: tuple[int, int], own: tuple[int, int]) -> int:
+        """The same, by the tensor's full name."""
+        return self._held(name, whole, own, self.format)
 
     def _held(self, name: str, whole: tuple[int, int], own: tuple[int, int], format: Format) -> int:
         if (quantized := self.checkpoint.quantized_bytes(name, *whole)) is None:

@@ -20,6 +20,7 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _TYPES = dict(zip(("BF16", "F16", "F32", "F64"), FLOATS, strict=True))  # by safetensors' names
 _TYPES |= {"I8": torch.int8, "U8": torch.uint8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
 _TYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu}
+_STACK_ENDINGS = {"_bias": "bias"} | {end: f"weight{end}" for end in ("", "_scale", "_scale_inv", "_blocks", "_scales")}
 
 
 class _Entry(NamedTuple):
@@ -28,6 +29,7 @@ class _Entry(NamedTuple):
     source: Path | Tensor
     shape: tuple[int, ...]
     dtype: torch.dtype | None  # None for a type that nothing here reads
+    slab: tuple[str, int, bool] | None = None  # for one expert's: its stack, its index, and whether to transpose it
 
 
 class Checkpoint:
@@ -57,9 +59,27 @@ class Checkpoint:
         """The float type that holds the most values."""
         counts = Counter[torch.dtype]()
         for entry in self._entries.values():
-            if entry.dtype is not None and entry.dtype in FLOATS:
+            if entry.dtype is not None and entry.dtype in FLOATS and entry.slab is None:
                 counts[entry.dtype] += math.prod(entry.shape)
         return counts.most_common(1)[0][0] if counts else None
+
+    def stored_shape(self, name: str) -> tuple[int, ...] | None:
+        return self._entries[name].shape if name in self._entries else None
+
+    def unstack(self, stack: str, count: int, transposed: bool) -> bool:
+        """Show the experts of a stack as the modules `stack.0` and so on. False if there is no such stack."""
+        found = {stack + ending: part for ending, part in _STACK_ENDINGS.items() if stack + ending in self._entries}
+        for name, part in found.items():
+            entry = self._entries[name]
+            if entry.shape[:1] != (count,):
+                raise StartupError(f"{name} has the shape {list(entry.shape)}, but config.json implies {count} experts")
+            shape = entry.shape[1:]
+            # A scale for each output is stored as a row or as a column, whichever way the weights lie.
+            turned = transposed and len(shape) == 2 and shape[1] > 1
+            for index in range(count):
+                slab = entry._replace(shape=shape[::-1] if turned else shape, slab=(name, index, turned))
+                self._entries[f"{stack}.{index}.{part}"] = slab
+        return bool(found)
 
     def matrix(self, name: str, out_features: int, in_features: int) -> Matrix:
         return Weight(self.read(name, out_features, in_features), self.format)
@@ -88,12 +108,13 @@ class Checkpoint:
                 raise _not_declared(name)
             found = str(entry.dtype or "an unknown type").removeprefix("torch.")
             raise StartupError(f"{name} is stored as {found}, which is not read for {self.quantization}")
+        stored, index, turned = entry.slab or (name, ..., False)
         if isinstance(entry.source, Tensor):
-            return entry.source
-        # Opened for each tensor: a file that stayed mapped would count against the process's memory.
-        with safe_open(entry.source, "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        return tensor
+            tensor = entry.source[index]
+        else:  # opened for each tensor: a file that stayed mapped would count against the process's memory
+            with safe_open(entry.source, "pt") as file:
+                tensor = file.get_tensor(stored)[index]
+        return tensor.T if turned else tensor
 
 
 class RandomWeights(Checkpoint):

@@ -15,7 +15,7 @@ class Scheme(NamedTuple):
     """Each module may differ, so this lists what is possible, and the shapes of a module's tensors choose from it."""
 
     name: str  # for people, such as "gptq (int4)"
-    layout: str | None = None  # awq, gptq, gptq_v2 or scaled. None for one that is left to transformers
+    layout: str | None = None  # awq, gptq, gptq_v2, scaled or mxfp4. None for one that is left to transformers
     bits: frozenset[int] = frozenset()
     blocks: frozenset[tuple[int, int]] = frozenset()  # the outputs and inputs that share a scale
     symmetric: bool = True
@@ -126,6 +126,7 @@ _METHODS: dict[str, Callable[[dict[str, Any]], Scheme]] = {  # by quant_method
     "awq": _awq,
     "gptq": _gptq,
     "fp8": _fp8,
+    "mxfp4": lambda _: Scheme("", "mxfp4"),
     "fbgemm_fp8": _fp8,
     "compressed-tensors": _compressed_tensors,
 }

@@ -7,6 +7,7 @@ from kserve_llm.config import EngineConfig
 from kserve_llm.kernels.weight import FORMATS
 from kserve_llm.models.weights.checkpoint import Checkpoint
 from kserve_llm.models.weights.gguf.checkpoint import GGUFCheckpoint
+from kserve_llm.models.weights.mxfp4 import Mxfp4Checkpoint
 from kserve_llm.models.weights.quantized import QuantizedCheckpoint
 from kserve_llm.models.weights.schemes import scheme_of
 from kserve_llm.storage.gguf import is_gguf
@@ -21,4 +22,6 @@ def open_checkpoint(folder: Path, hf_config: Any, config: EngineConfig) -> Check
     if is_gguf(folder):
         return GGUFCheckpoint(folder, hf_config, format)
     files, scheme = weight_files(folder, config.allow_pickle), scheme_of(hf_config)
+    if scheme and scheme.layout == "mxfp4":
+        return Mxfp4Checkpoint(files)
     return QuantizedCheckpoint(files, scheme) if scheme else Checkpoint(files, format)

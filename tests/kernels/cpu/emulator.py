@@ -13,7 +13,7 @@ from ctypes import memmove, string_at
 import numpy as np
 import torch
 
-from kserve_llm.kernels.cpu import native, weights
+from kserve_llm.kernels.cpu import experts, native, weights
 
 _SHARED_BYTES = 2**28
 _storages = weakref.WeakSet()
@@ -24,13 +24,15 @@ def _noted_data_ptr(tensor):
     return torch._C.TensorBase.data_ptr(tensor)
 
 
-def _adapter_tables(tape):
+def _tables(tape):
     """The one kind of memory that is no tensor, and that holds addresses itself."""
     at = 0
     while at < len(tape):
         op, count, start, slots = tape[at : at + 4]
         if op == native.Op.LOW_RANK:
             yield start, slots * weights._PARTS * weights._PART_WORDS * 8
+        if op == native.Op.EXPERTS:
+            yield start, 2 * slots * experts._PARTS * experts._PART_WORDS * 8
         at += 2 + count
 
 
@@ -56,7 +58,7 @@ class EmulatedLibrary(native.Library):
         return int(self._ask(0, *arguments))
 
     def _play(self, tape, threads):
-        tables = {tape.buffer_info()[0]: len(tape) * 8, **dict(_adapter_tables(tape))}
+        tables = {tape.buffer_info()[0]: len(tape) * 8, **dict(_tables(tape))}
         original = np.concatenate([np.frombuffer(string_at(*table), np.int64) for table in tables.items()])
         words = self._shared[: len(original)]
         words[:] = original

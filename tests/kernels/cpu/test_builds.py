@@ -30,7 +30,7 @@ def compile_library(compiler, name, flags, folder):
 
 
 def run_kernel_tests(name, build, **variables):
-    tests = [HERE / "test_ops.py", HERE / "test_groups.py", HERE / "test_binding.py"]
+    tests = [HERE / f"test_{part}.py" for part in ("ops", "groups", "experts", "binding")]
     environment = os.environ | {BUILDS_VARIABLE: f"{name}={build}"} | variables
     subprocess.run([sys.executable, "-m", "pytest", "-qsx", *tests], cwd=ROOT, env=environment, check=True)
 

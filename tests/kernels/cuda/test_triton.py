@@ -13,9 +13,10 @@ import torch
 
 from kserve_llm.errors import StartupError
 from kserve_llm.kernels.select import select_kernels
-from tests.gpu import checks, compiling, quantized_checks, recurrent_checks
+from tests.gpu import checks, compiling, experts_checks, quantized_checks, recurrent_checks
 from tests.support.checkpoints.grouped import KINDS
 from tests.support.engine import job, load_engine
+from tests.support.experts import FORMAT_NAMES, STYLES
 from tests.support.interpreter import quicken_interpreter
 
 pytest.importorskip("triton")
@@ -204,6 +205,41 @@ def test_recurrent_kernels_compile_once_and_fit(capability, dtype, model, compil
     kernels = compiled(recurrent_checks.compiles, capability, dtype, model)
     assert [name for name, _ in kernels] == ["_convolve", "_convolve", "_scan_chunks", "_scan_tokens"]
     assert all(shared <= SHARED_MEMORY[capability] for _, shared in kernels), kernels
+
+
+@pytest.mark.parametrize(
+    ("style", "format"),
+    [
+        ("llama4", "float"),
+        *(slow(style, "float") for style in STYLES if style != "llama4"),
+        *(slow("gpt-oss", format) for format in FORMAT_NAMES[1:]),
+    ],
+)
+def test_experts_equal_their_reference(style, format, interpreted):
+    interpreted(experts_checks.equals_reference, "cpu", "float16", style, format)
+
+
+@pytest.mark.slow
+def test_experts_give_a_row_the_same_bits_in_any_batch(interpreted):
+    interpreted(experts_checks.a_row_has_the_same_bits_in_any_batch, "cpu", "float16", "float")
+
+
+@pytest.mark.slow
+def test_experts_that_fail_their_check_give_way(interpreted):
+    interpreted(experts_checks.a_layer_that_fails_its_check_gives_way, "cpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "style", "format"),
+    [(90, "deepseek", "float"), (80, "llama4", "int8"), (90, "gpt-oss", "q5_0"), (80, "gelu", "act-order")],
+)
+def test_experts_compile_and_fit(capability, style, format, compiled):
+    kernels, later = compiled(compiling.experts, capability, style, format)
+    assert {name for name, _, _ in kernels} == {"_route", "_sort", "_expert_matmul", "_activate", "_add_up"}
+    assert all(shared <= SHARED_MEMORY[capability] for _, _, shared in kernels), kernels
+    assert all(prefetches for name, prefetches, _ in kernels if name == "_expert_matmul" and format == "float"), kernels
+    assert later == []
 
 
 def test_no_batch_size_compiles_again(compiled):

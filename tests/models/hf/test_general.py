@@ -99,6 +99,12 @@ def load(folder, **settings):
     return support.load(folder, **{"dtype": "float32"} | settings)
 
 
+@pytest.fixture(autouse=True)
+def no_family_is_fused(monkeypatch):
+    """So that each model chooses between the two general paths."""
+    monkeypatch.setattr("kserve_llm.models.fused.families.FAMILIES", {})
+
+
 def logprobs(runner, **options):
     return runner_logprobs(runner, PROMPTS, chunk=13, **options)
 
@@ -126,7 +132,7 @@ def neox(tmp_path):
 def test_family_matches_transformers(family, tmp_path, caplog):
     path, settings = (FAMILIES | MORE_FAMILIES)[family]
     folder = save_tiny_model(tmp_path, family, **settings)
-    runner = load(folder, model_path="packed" if family in ("llama", "gemma2", "gemma3_text", "granite") else "auto")
+    runner = load(folder)
     assert runner.info.path == (path or runner.info.path)  # None: it depends on the version of transformers
     assert ("one sequence at a time" in caplog.text) == (runner.info.path == "fallback")
     assert_matches(runner, folder)

@@ -67,7 +67,7 @@ def test_mxfp4_is_widened_in_place_of_its_kernel(tmp_path, downloads, caplog):
     save_file(weights, file)
     edit_config(folder, quantization_config={"quant_method": "mxfp4"})
     with pretend_gpu():
-        (logprobs,) = runner_logprobs(load(folder, **ON_A_GPU), random_prompts([9]))
+        (logprobs,) = runner_logprobs(load(folder, model_path="packed", **ON_A_GPU), random_prompts([9]))
     assert logprobs.isfinite().all()
     assert not downloads.called
     assert "THE WEIGHTS ARE WIDENED to --dtype: transformers cannot multiply mxfp4" in caplog.text

@@ -9,6 +9,9 @@ WINDOW = 20
 _MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 _GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 24, **_MIXED}
 
+_ROUTED = {"num_experts_per_tok": 3, "moe_intermediate_size": 48}
+_BALANCED = _ROUTED | {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+
 
 def _rope(kind, **parameters):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **parameters}}
@@ -46,6 +49,13 @@ FAMILIES = {
     "gemma": ("gemma", {"head_dim": 32, "num_key_value_heads": 1}),
     "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3": ("gemma3_text", _GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": WINDOW}),
+    "qwen3-moe": ("qwen3_moe", _ROUTED | {"num_experts": 6, "mlp_only_layers": [1], "head_dim": 32}),
+    "gpt-oss": (
+        "gpt_oss",
+        {"num_local_experts": 5, "num_experts_per_tok": 2, "head_dim": 16, "swiglu_limit": 1.0, **_MIXED},
+    ),
+    "glm4-moe": ("glm4_moe", _BALANCED | {"n_shared_experts": 2, "use_qk_norm": True, "attention_bias": True}),
 }
 
 
@@ -53,8 +63,12 @@ def disturb(folder):
     """Fresh biases are zero and fresh norms are one, which would hide a mistake in either."""
     file = f"{folder}/model.safetensors"
     generator = torch.Generator().manual_seed(1)
+
+    def is_fresh(name, tensor):
+        return tensor.ndim == 1 or name.endswith("_bias")
+
     tensors = {
-        name: (tensor + 0.3 * torch.randn(tensor.shape, generator=generator) * (tensor.ndim == 1)).to(tensor.dtype)
+        name: (tensor + 0.3 * torch.randn(tensor.shape, generator=generator) * is_fresh(name, tensor)).to(tensor.dtype)
         for name, tensor in load_file(file).items()
     }
     save_file(tensors, file, {"format": "pt"})

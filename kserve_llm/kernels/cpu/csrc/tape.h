@@ -9,6 +9,7 @@
 #include <new>
 
 #include "ops/attention.h"
+#include "ops/experts.h"
 #include "ops/groups.h"
 #include "ops/linear.h"
 #include "ops/low_rank.h"
@@ -31,7 +32,7 @@ struct Operations {
 
 // In the order of `Op` in native.py.
 using Tape = Operations<Pack, Unpack, Linear, LowRank, RmsNorm, Rope, GatedActivation, WriteCache, Attention,
-                        GroupedLinear, GroupedUnpack, Convolve, Scan>;
+                        GroupedLinear, GroupedUnpack, Convolve, Scan, Route, Experts>;
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 

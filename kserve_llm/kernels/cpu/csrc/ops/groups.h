@@ -5,7 +5,7 @@
 #pragma once
 
 #include "../codes.h"
-#include "../operands.h"
+#include "multiply.h"
 
 constexpr Size PIECE = 256;
 
@@ -64,23 +64,14 @@ private:
     }
 };
 
-struct GroupedLinear {
-    GroupedMatrix matrix;
-    const float* bias;
-    Size tokens;
-    Rows x, out;
-
-    Scratch scratch() const;
-    void run(Worker& worker) const;
-};
+using GroupedLinear = Multiply<GroupedMatrix>;
 
 template <class Codes>
 class GroupedProduct {
     using Input = typename Codes::Input;
     using Weights = typename Codes::Weights;
     static constexpr Size group = Codes::group, run_steps = RUN / Codes::depth, group_steps = group / Codes::depth;
-    static constexpr Size ROW_BLOCK = 96;  // rows that stay in the second-level cache while the strips pass
-    static constexpr int STRIPS = 4;       // strips that take turns, each a stream of memory
+    static constexpr int STRIPS = 4;  // strips that take turns, each a stream of memory
     static constexpr int VECTORS = std::max(2, STRIP_VECTORS), TILE_STRIPS = VECTORS / STRIP_VECTORS;
     static constexpr Size PREFETCH_BYTES = 1024;
     static constexpr Size PREFETCHES = Codes::run_bytes / CACHE_LINE + 2;  // in a run: enough for its scales too
@@ -105,35 +96,37 @@ class GroupedProduct {
 
     const GroupedLinear& op;
     const GroupedMatrix& matrix;
+    const Size block, sets;
 
 public:
-    explicit GroupedProduct(const GroupedLinear& op) : op(op), matrix(op.matrix) {}
+    // The operation must have a row.
+    explicit GroupedProduct(const GroupedLinear& op)
+        : op(op), matrix(op.matrix), block(row_block<Codes>(op.tokens)), sets(divide_up(matrix.strips(), STRIPS)) {}
 
-    Scratch scratch() const {
-        return {matrix.pieces() * op.tokens * Size(sizeof(Piece)), ROW_BLOCK * STRIPS * STRIP * sizeof(float)};
+    static_assert(sizeof(Piece) <= INPUT_BYTES * PIECE && INPUT_STEP % PIECE == 0);
+    Scratch scratch() const { return {matrix.pieces() * op.tokens * Size(sizeof(Piece)), TOTALS_BYTES}; }
+
+    // `inputs` is [piece][row].
+    void prepare(Size row, char* inputs) const {
+        for (Size piece = 0; piece < matrix.pieces(); ++piece)
+            prepare(row, piece, reinterpret_cast<Piece*>(inputs)[piece * op.tokens + row]);
     }
 
-    void run(Worker& worker) const {
-        if (op.tokens == 0) return;
-        Piece* inputs = reinterpret_cast<Piece*>(worker.shared);  // [piece][row]
-        worker.share(op.tokens, [&](Size row) {
-            for (Size piece = 0; piece < matrix.pieces(); ++piece) prepare(row, piece, inputs[piece * op.tokens + row]);
-        });
-        const Size block = round_up(divide_up(op.tokens, divide_up(op.tokens, ROW_BLOCK)), Codes::rows);
-        const Size sets = divide_up(matrix.strips(), STRIPS);
-        worker.share(divide_up(op.tokens, block) * sets, [&](Size item) {
-            const Size first = item / sets * block, rows = std::min(block, op.tokens - first);
-            float* totals = reinterpret_cast<float*>(worker.own);  // [row][strip]
-            // Far apart, so that from one item to the next each strip continues a stream of memory.
-            Size strips[STRIPS];
-            for (Size i = 0; i < STRIPS; ++i) strips[i] = item % sets + i * sets;
-            std::fill_n(totals, rows * STRIPS * STRIP, 0.f);
-            for (Size piece = 0; piece < matrix.pieces(); ++piece)
-                for (Size i = 0; i < STRIPS; i += TILE_STRIPS)
-                    multiply_records(strips + i, piece, inputs, first, rows, totals + i * STRIP);
-            for (Size i = 0; i < rows * STRIPS; ++i)
-                finish(first + i / STRIPS, strips[i % STRIPS] * STRIP, totals + i * STRIP);
-        });
+    Size items() const { return divide_up(op.tokens, block) * sets; }
+
+    // `totals` is [row][strip].
+    void multiply_item(Size item, const char* prepared, float* totals) const {
+        const Piece* inputs = reinterpret_cast<const Piece*>(prepared);
+        const Size first = item / sets * block, rows = std::min(block, op.tokens - first);
+        // Far apart, so that from one item to the next each strip continues a stream of memory.
+        Size strips[STRIPS];
+        for (Size i = 0; i < STRIPS; ++i) strips[i] = item % sets + i * sets;
+        std::fill_n(totals, rows * STRIPS * STRIP, 0.f);
+        for (Size piece = 0; piece < matrix.pieces(); ++piece)
+            for (Size i = 0; i < STRIPS; i += TILE_STRIPS)
+                multiply_records(strips + i, piece, inputs, first, rows, totals + i * STRIP);
+        for (Size i = 0; i < rows * STRIPS; ++i)
+            finish(first + i / STRIPS, strips[i % STRIPS] * STRIP, totals + i * STRIP);
     }
 
 private:
@@ -263,14 +256,9 @@ private:
     }
 };
 
-inline Scratch GroupedLinear::scratch() const {
-    Scratch bytes;
-    with_codes(matrix.kind, [&](auto codes) { bytes = GroupedProduct<decltype(codes)>(*this).scratch(); });
-    return bytes;
-}
-
-inline void GroupedLinear::run(Worker& worker) const {
-    with_codes(matrix.kind, [&](auto codes) { GroupedProduct<decltype(codes)>(*this).run(worker); });
+template <class Use>
+INLINE void with_product(const GroupedLinear& op, Use use) {
+    with_codes(op.matrix.kind, [&](auto codes) { use(GroupedProduct<decltype(codes)>(op)); });
 }
 
 // Reads outputs' weights back, for an embedding.

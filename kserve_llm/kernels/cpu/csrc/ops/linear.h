@@ -1,17 +1,10 @@
-// out = x @ weights.T + bias, in two phases: convert the rows of x, then multiply strip by strip.
+// The product with a matrix of floats or of int8.
 #pragma once
 
 #include "matrix.h"
+#include "multiply.h"
 
-struct Linear {
-    Matrix matrix;
-    const float* bias;
-    Size tokens;
-    Rows x, out;
-
-    Scratch scratch() const;
-    void run(Worker& worker) const;
-};
+using Linear = Multiply<Matrix>;
 
 template <class Format>
 class Product {
@@ -20,7 +13,6 @@ class Product {
     static constexpr bool scaled = Packed<Format>::scaled, is_int8 = Packed<Format>::is_int8;
     static constexpr Size step_size = Packed<Format>::step_size, step_bytes = step_size * sizeof(Stored);
     static constexpr Size piece_size = PASS_STEPS * Format::depth, group_steps = Format::group / Format::depth;
-    static constexpr Size ROW_BLOCK = 96;  // rows that stay in the second-level cache while the strips pass
     static constexpr Size PREFETCH_BYTES = 768;
 
     // The inputs of one row that one pass multiplies. No unit spans rows.
@@ -43,33 +35,35 @@ class Product {
 
     const Linear& op;
     const Packed<Format> packed;
-    const Size pieces;
+    const Size pieces, block;
 
 public:
-    explicit Product(const Linear& op) : op(op), packed{op.matrix}, pieces(divide_up(packed.inputs, piece_size)) {}
+    // The operation must have a row.
+    explicit Product(const Linear& op)
+        : op(op), packed{op.matrix}, pieces(divide_up(packed.inputs, piece_size)), block(row_block<Format>(op.tokens)) {}
 
-    Scratch scratch() const {
-        return {pieces * op.tokens * Size(sizeof(Piece)), ROW_BLOCK * strips_for(1) * STRIP * sizeof(float)};
+    static_assert(sizeof(Piece) <= INPUT_BYTES * piece_size && INPUT_STEP % piece_size == 0);
+    Scratch scratch() const { return {pieces * op.tokens * Size(sizeof(Piece)), TOTALS_BYTES}; }
+
+    // `inputs` is [piece][row].
+    void prepare(Size row, char* inputs) const {
+        for (Size start = 0; start < packed.inputs; start += Format::group)
+            prepare(row, start, reinterpret_cast<Piece*>(inputs)[start / piece_size * op.tokens + row]);
     }
 
-    void run(Worker& worker) const {
-        if (op.tokens == 0) return;
-        Piece* inputs = reinterpret_cast<Piece*>(worker.shared);  // [piece][row]
-        worker.share(op.tokens, [&](Size row) {
-            for (Size start = 0; start < packed.inputs; start += Format::group)
-                prepare(row, start, inputs[start / piece_size * op.tokens + row]);
-        });
-        const Size block = round_up(divide_up(op.tokens, divide_up(op.tokens, ROW_BLOCK)), Format::rows);
+    Size items() const {
+        return divide_up(op.tokens, block) * divide_up(packed.strips(), strips_for(std::min(op.tokens, Format::rows)));
+    }
+
+    void multiply_item(Size item, const char* inputs, float* totals) const {
         with_rows<Format::rows>(op.tokens, [&](auto tile_rows) {
             constexpr int strips = strips_for(tile_rows());
             const Size sets = divide_up(packed.strips(), strips);
-            worker.share(divide_up(op.tokens, block) * sets, [&](Size item) {
-                // Far apart, so that from one item to the next each strip continues a stream of memory.
-                Size indices[strips];
-                for (Size i = 0; i < strips; ++i) indices[i] = item % sets + i * sets;
-                const Size first = item / sets * block, rows = std::min(block, op.tokens - first);
-                multiply_strips(indices, inputs, first, rows, reinterpret_cast<float*>(worker.own));
-            });
+            // Far apart, so that from one item to the next each strip continues a stream of memory.
+            Size indices[strips];
+            for (Size i = 0; i < strips; ++i) indices[i] = item % sets + i * sets;
+            const Size first = item / sets * block, rows = std::min(block, op.tokens - first);
+            multiply_strips(indices, reinterpret_cast<const Piece*>(inputs), first, rows, totals);
         });
     }
 
@@ -168,12 +162,7 @@ private:
     }
 };
 
-inline Scratch Linear::scratch() const {
-    Scratch bytes;
-    with_layer_format(matrix.format, [&](auto format) { bytes = Product<decltype(format)>(*this).scratch(); });
-    return bytes;
-}
-
-inline void Linear::run(Worker& worker) const {
-    with_layer_format(matrix.format, [&](auto format) { Product<decltype(format)>(*this).run(worker); });
+template <class Use>
+INLINE void with_product(const Linear& op, Use use) {
+    with_layer_format(op.matrix.format, [&](auto format) { use(Product<decltype(format)>(op)); });
 }

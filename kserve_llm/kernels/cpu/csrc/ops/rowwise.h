@@ -59,6 +59,9 @@ struct Rope {
     }
 };
 
+// (1 + tanh(u)) / 2 is sigmoid(2u).
+INLINE Floats gelu_tanh(Floats x) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); }
+
 struct GatedActivation {
     enum Kind : Size { SILU, GELU_TANH, SIGMOID, IDENTITY };  // in the order of `Activation` in base.py
 
@@ -74,8 +77,7 @@ struct GatedActivation {
             float* to = out.row(token);
             for (Size i = 0; i < width; i += LANES) {
                 Floats gate = load(from + i, width - i);
-                // (1 + tanh(u)) / 2 is sigmoid(2u).
-                if (kind == GELU_TANH) gate *= sigmoid(1.59576912f * (gate + 0.044715f * gate * gate * gate));
+                if (kind == GELU_TANH) gate = gelu_tanh(gate);
                 else if (kind == SILU) gate *= sigmoid(gate);
                 else if (kind == SIGMOID) gate = sigmoid(gate);
                 store(to + i, gate * load(up + i, width - i), width - i);
