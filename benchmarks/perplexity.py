@@ -43,7 +43,7 @@ def perplexity(logits_of, tokens):
 
 def engine_perplexity(runner, tokens):
     def logits_of(window):
-        blocks = list(range(-(-WINDOW // BLOCK_SIZE)))
+        blocks = list(range(-(-WINDOW // BLOCK_SIZE) * len(runner.info.cache_groups)))
         states = runner.forward(Batch.build([BatchEntry(0, window, 0, blocks, range(len(window) - 1))]))
         runner.release(0)
         return runner.logits(states, [None] * len(states))

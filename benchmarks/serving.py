@@ -80,7 +80,7 @@ class Table:
 
     def __init__(self, engine: Engine, sizes: Sizes) -> None:
         self._engine, self._sizes, self._ids, self._pick = engine, sizes, itertools.count(), random.Random(0)
-        capacity = engine.info.num_blocks * BLOCK_SIZE
+        capacity = engine.info.num_blocks * BLOCK_SIZE // len(engine.info.cache_groups)
         # With room for each stream to grow, drafts included, so that none is preempted.
         self.streams = min(sizes.streams, capacity // (sizes.prompt + 4 * sizes.steps))
         self.long_prompt = min(sizes.long_prompt, capacity // 2)

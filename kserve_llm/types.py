@@ -1,5 +1,6 @@
 """The plain data that crosses between the server's process and the engine's."""
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 from kserve_llm.parameters import Sampling
 
 BLOCK_SIZE = 16  # tokens in a page of the KV cache
+_SURE_CHUNK = 512  # tokens; a longer chunk of a prompt is read only while blocks are free
 LOGPROB_FLOOR = -9999.0  # JSON has no infinity
 
 
@@ -159,10 +161,44 @@ class Stats:
 
 
 class CacheGroup(NamedTuple):
-    """Layers that keep a sequence's past alike, and so share a block table."""
+    """Layers that keep a sequence's past alike, and so share a block table. All groups share one pool of blocks."""
 
-    token_bytes: int  # of all these layers, on one rank
+    token_bytes: int  # of all these layers, on one rank; the same in every group
     paged: bool = True  # if not, the network keeps the state, and blocks only count its memory
+    window: int | None = None  # as in `AttentionSpec`, where the blocks that it has passed are given back
+    chunked: bool = False
+    stride: int = 1  # its layers' caches number the pool's blocks in steps of this
+
+    def first_block(self, blocks: int) -> int:
+        """The first block that is seen by the token after so many full ones."""
+        if self.window is None:
+            return 0
+        position = blocks * BLOCK_SIZE
+        unseen = position - position % self.window if self.chunked else max(0, position + 1 - self.window)
+        return unseen // BLOCK_SIZE
+
+    def held_blocks(self, tokens: int, step_tokens: int) -> int:
+        """How many blocks a sequence of this length is sure of. A window has room for a chunk ahead of it."""
+        if self.window is None:
+            return blocks_for(tokens)
+        return min(blocks_for(tokens), blocks_for(self.window) + blocks_for(min(step_tokens, _SURE_CHUNK)) + 2)
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
+def held_tokens(groups: tuple[CacheGroup, ...], blocks: int, length: int, step_tokens: int) -> int:
+    """How many tokens the cache holds in sequences of this length, or the longest that fits if that does not."""
+
+    def needed(tokens: int) -> int:
+        return sum(group.held_blocks(tokens, step_tokens) for group in groups)
+
+    if not any(group.window for group in groups):
+        return blocks * BLOCK_SIZE
+    if needed(length) <= blocks:
+        return blocks * length // needed(length)
+    return bisect_right(range(length), blocks, key=needed) - 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -189,6 +225,7 @@ class ModelInfo:
     max_num_batched_tokens: int
     adapter_memory: int = 0
     ranks: int = 1  # devices that it is split over
+    state_rows: int = 0  # of the recurrent layers: running sequences' states, and saved ones
     quantization: str | None = None  # the checkpoint's own, or the choice of --quantize
     # LongRoPE: a sequence longer than this is computed again from its start, with the long factors.
     rope_switch: int | None = None
@@ -196,6 +233,12 @@ class ModelInfo:
     vector_size: int = 0  # an embedding's width, or a classifier's labels
     encoder_len: int | None = None  # of an encoder-decoder: the most tokens in a prompt, and one more than in a reply
     draft: "ModelInfo | None" = None  # of --draft_model, whose bytes are not among the above
+
+    @property
+    def cache_tokens(self) -> int:
+        """What the cache holds at the longest context. Windows make that more than at a short one."""
+        return held_tokens(self.cache_groups, self.num_blocks, self.max_model_len, self.max_num_batched_tokens)
+
     image_tokens: int = 0  # what an image is scaled down to; 0 where the model takes only text
 
 

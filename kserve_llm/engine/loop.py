@@ -150,8 +150,9 @@ class Engine:
         scored = [position - chunk.start for position in chunk.unscored] if sequence.prompt_scores is not None else []
         scored += range(len(tokens) - len(chunk.draft) - chunk.samples, len(tokens))
         old, new = self._cache.report_blocks(sequence)
-        place = sequence.long_rope, sequence.slot, old
-        entry = BatchEntry(job.id, tokens, chunk.start, new, scored, job.adapter, *place, prompt_length=len(job.prompt))
+        states = self._cache.plan_states(sequence, chunk.start, chunk.end, len(chunk.draft))
+        place = sequence.long_rope, sequence.slot, old, len(job.prompt), *states
+        entry = BatchEntry(job.id, tokens, chunk.start, new, scored, job.adapter, *place)
         return sequence.images.added_to(entry) if sequence.images else entry
 
     def _start_masks(self, chunks: list[ScheduledChunk]) -> _Masks:

@@ -69,6 +69,9 @@ class Scheduler:
 
     def schedule(self) -> list[ScheduledChunk]:
         preemptions = self._stats.preemptions
+        for sequence in list(self.running):
+            while sequence.slot is not None and self._cache.is_stuck(sequence):
+                self._preempt(self.running[-1])
         chunks = self._decode()
         if self._stats.preemptions == preemptions:
             self._admit()
@@ -135,6 +138,7 @@ class Scheduler:
             more = min(budget, gaps[sequence] - shares.get(sequence, 0))
             shares[sequence] = shares.get(sequence, 0) + more
             budget -= more
+        shares = {one: self._cache.fit(one, one.computed + share) - one.computed for one, share in shares.items()}
         return [
             ScheduledChunk(one, one.computed, one.computed + share, share == gaps[one] and one.sampling.max_tokens > 0)
             for one, share in shares.items()

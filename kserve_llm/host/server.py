@@ -28,7 +28,6 @@ from kserve_llm.host.logs import configure_logging, never_block
 from kserve_llm.service.catalog import Catalog, guards_of
 from kserve_llm.service.generate import Service
 from kserve_llm.system.hardware import format_size, return_freed_memory
-from kserve_llm.types import BLOCK_SIZE
 
 logger = logging.getLogger(__name__)
 _MOUNTED = WeakSet[Service]()  # the models that have our keys and limits in front of them
@@ -220,10 +219,11 @@ def _summary(service: Service, url: str, needs_key: bool) -> str:
             f"{head}  task     {info.task}, {info.vector_size} values from up to {info.max_model_len:,} tokens\n"
             f"""  try      curl {url}/v1/models/{service.name}:predict{key} -d '{{"instances": ["Hello"]}}'"""
         )
+    sequences = min(info.max_num_seqs, info.state_rows - 1) if info.state_rows else info.max_num_seqs
     body = '{"text_input": "The capital of France is", "parameters": {"temperature": 0}}'
     return (
         f"{head}  format   {service.prompts.format.summary}\n{images}"
-        f"  cache    {info.num_blocks * BLOCK_SIZE:,} tokens in {format_size(info.cache_bytes)}; "
-        f"{info.max_num_seqs} sequences at once, of up to {info.max_model_len:,} tokens\n"
+        f"  cache    {info.cache_tokens:,} tokens in {format_size(info.cache_bytes)}; "
+        f"{sequences} sequences at once, of up to {info.max_model_len:,} tokens\n"
         f"  try      curl {url}/v2/models/{service.name}/generate{key} -d '{body}'"
     )

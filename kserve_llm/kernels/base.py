@@ -34,7 +34,7 @@ class Layout:
     segments: Segments
     cache_slots: Tensor  # [tokens]: block * BLOCK_SIZE + offset
     context_lens: Tensor  # [sequences], this step's tokens included; 0 for padding
-    block_tables: Tensor  # [sequences, blocks]; entries past a context are arbitrary
+    block_tables: Tensor  # [sequences, blocks]; entries past a context, or before a window, are arbitrary
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +45,7 @@ class AttentionSpec:
     window: int | None = None  # a token sees this many keys, its own included
     soft_cap: float | None = None
     sinks: Tensor | None = None  # [heads] float32: one more logit in each softmax, with no value
+    chunked: bool = False  # the window does not slide: a token sees back to the last multiple of it
 
 
 @dataclass(frozen=True, slots=True)

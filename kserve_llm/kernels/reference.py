@@ -246,23 +246,31 @@ class Kernels:
             start, end = starts[index : index + 2]
             if start == end:
                 continue
-            blocks = layout.block_tables[index, : -(-length // BLOCK_SIZE)]
+            skipped = int(_oldest(torch.tensor(length - (end - start)), spec)) // BLOCK_SIZE
+            blocks = layout.block_tables[index, skipped : -(-length // BLOCK_SIZE)]
             keys, values = (pages[blocks].flatten(0, 1).float() for pages in (cache.keys, cache.values))
             step = max(1, _SCORES_AT_ONCE // (queries.shape[1] * length))
             for first in range(start, end, step):
                 rows = slice(first, min(first + step, end))
-                seen = length - (end - rows.stop)
-                out[rows] = _attend(queries[rows].float(), keys[:seen], values[:seen], spec)
+                seen = length - (end - rows.stop) - skipped * BLOCK_SIZE
+                out[rows] = _attend(queries[rows].float(), keys[:seen], values[:seen], skipped * BLOCK_SIZE, spec)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec) -> Tensor:
+def _oldest(positions: Tensor, spec: AttentionSpec) -> Tensor:
+    """The first key that a token at each position sees."""
+    if not spec.window:
+        return torch.zeros_like(positions)
+    return positions - positions % spec.window if spec.chunked else (positions + 1 - spec.window).clamp(min=0)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, first_key: int, spec: AttentionSpec) -> Tensor:
     count, length, kv_heads = len(queries), len(keys), keys.shape[1]
     scores = torch.einsum("qhgd,khd->hgqk", queries.unflatten(1, (kv_heads, -1)), keys) * spec.scale
     if spec.soft_cap is not None:
         scores = torch.tanh(scores / spec.soft_cap) * spec.soft_cap
-    positions = torch.arange(length, device=keys.device)
-    distance = positions[length - count :, None] - positions
-    scores.masked_fill_((distance < 0) | (distance >= (spec.window or length)), -torch.inf)
+    positions = torch.arange(first_key, first_key + length, device=keys.device)
+    own = positions[length - count :, None]
+    scores.masked_fill_((positions > own) | (positions < _oldest(own, spec)), -torch.inf)
     if spec.sinks is not None:
         scores = torch.cat((scores, spec.sinks.view(kv_heads, -1, 1, 1).expand(-1, -1, count, 1)), dim=-1)
     return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1)[..., :length], values).flatten(1, 2)

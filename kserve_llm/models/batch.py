@@ -19,13 +19,15 @@ class BatchEntry(NamedTuple):
     sequence_id: int
     tokens: Sequence[int]
     start: int  # the position of the first of them
-    new_blocks: Sequence[int]  # what its block table has gained since its last step
+    new_blocks: Sequence[int]  # what its block tables have gained since its last step: each group's next, in turn
     scored: Sequence[int]  # ascending: the indexes of those whose next token is wanted
     adapter: str | None = None
     long_rope: bool = False  # whether the sequence is longer than `ModelInfo.rope_switch`
     slot: int | None = None  # the row of the runner's block tables that it keeps; by default, its place in the batch
-    old_blocks: int = 0  # how many blocks that row holds already
+    old_blocks: int = 0  # how many blocks that row holds already, in all the groups
     prompt_length: int = 0  # where an encoder's input ends
+    state_reads: Sequence[int] = ()  # the recurrent state to start from, by how much of a pending draft is accepted
+    state_writes: Sequence[tuple[int, int]] = ()  # a token's index, and the row for the state after it
     images: ImageRows | None = None
     rope_shift: int = 0  # how far RoPE's position is from the index, behind images that have rows and columns
 
@@ -44,7 +46,9 @@ class Batch:
     starts: Ints  # [sequences + 1]
     context_lens: Ints  # [sequences], this step's tokens included
     slots: Ints  # [sequences]
-    table_updates: Ints  # [updates, 3]: a slot, an index in its block table, and the block
+    table_updates: Ints  # [updates, 3]: a slot, an index among its blocks, and the block
+    state_reads: Ints  # [reads, 3]: a sequence, a count of accepted tokens, and the row. Others start from zeros
+    state_writes: Ints  # [writes, 2]: a token, and the row
     long_rope: NDArray[np.bool_]  # [sequences]
     sequence_ids: list[int]
     adapters: list[str | None]  # [sequences]
@@ -69,10 +73,15 @@ class Batch:
     @classmethod
     def build(cls, entries: Sequence[BatchEntry]) -> Self:
         tokens, scored, updates, slots, bounds = array("i"), array("i"), array("i"), array("i"), [0]
+        reads, writes = array("i"), array("i")
         for place, entry in enumerate(entries):
             slots.append(place if entry.slot is None else entry.slot)
             for index in entry.scored:
                 scored.append(len(tokens) + index)
+            for accepted, row in enumerate(entry.state_reads):
+                reads.extend((place, accepted, row))
+            for index, row in entry.state_writes:
+                writes.extend((len(tokens) + index, row))
             tokens.extend(entry.tokens)
             bounds.append(len(tokens))
             for index, block in enumerate(entry.new_blocks, entry.old_blocks):
@@ -86,6 +95,8 @@ class Batch:
             context_lens=firsts + counts,
             slots=np.array(slots, np.int32),
             table_updates=np.array(updates, np.int32).reshape(-1, 3),
+            state_reads=np.array(reads, np.int32).reshape(-1, 3),
+            state_writes=np.array(writes, np.int32).reshape(-1, 2),
             long_rope=np.array([entry.long_rope for entry in entries]),
             sequence_ids=[entry.sequence_id for entry in entries],
             adapters=[entry.adapter for entry in entries],

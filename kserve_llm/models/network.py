@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from kserve_llm.kernels.base import Layout, Segments
+from kserve_llm.kernels.recurrent import StateLayout
 from kserve_llm.kernels.reference import Linear, LowRank
 from kserve_llm.models.batch import Batch
 from kserve_llm.types import CacheGroup
@@ -43,7 +44,9 @@ class Inputs:
     tokens: Tensor  # [tokens] int32, every one known
     positions: Tensor  # [tokens] int32
     rope_rows: Tensor  # [tokens] int32: the position, plus `max_model_len` in a sequence with `long_rope`
-    layout: Layout
+    layout: Layout  # of the first cache group
+    layouts: tuple[Layout, ...] = ()  # of each
+    states: StateLayout | None = None  # where the network has recurrent layers
     image_rows: Tensor | None = None  # these two only in a step with images, which is never captured
     deepstack: tuple[Tensor, ...] = ()  # added to those rows after each of the first layers
 
@@ -65,12 +68,17 @@ class Network(Protocol):
     head: Linear
     logit_scale: float = 1.0
     logit_cap: float | None = None
+    state_bytes: int = 0  # of one row of all the recurrent layers' states
 
     def cache_groups(self) -> tuple[CacheGroup, ...]:
         """What a token takes in the cache that `allocate` would make now."""
 
     def allocate(self, blocks: int, max_tokens: int, max_model_len: int) -> None:
         """Make the cache and the buffers, in place of any earlier ones."""
+
+    def allocate_states(self, rows: int) -> None:
+        """Make the recurrent layers' states, in place of any earlier ones."""
+        return
 
     def embed(self, tokens: Tensor, out: Tensor) -> None: ...
 

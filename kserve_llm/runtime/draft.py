@@ -68,3 +68,9 @@ def check_vocabulary(model: Path, draft: Path, trust_remote_code: bool) -> None:
 def check_paged(network: Network, whose: str) -> None:
     if not all(group.paged for group in network.cache_groups()):
         raise StartupError(f"{whose} runs on the {network.path} path, whose cache cannot take back a wrong guess")
+
+
+def check_drafter(network: Network) -> None:
+    check_paged(network, "it")
+    if network.state_bytes:
+        raise StartupError("it has recurrent layers, which only the model itself may have")

@@ -47,6 +47,7 @@ class Loader:
         self, config: EngineConfig, rank: Rank, progress: Callable[[str], None], is_draft: bool = False
     ) -> None:
         self.config, self.rank, self._progress = config, rank, progress
+        self._in_a_pair = is_draft or bool(config.draft_model)
         self.device = choose_device(config, rank)
         if config.kv_cache_dtype == "fp8":
             check_fp8_cache(self.device)
@@ -91,7 +92,7 @@ class Loader:
         if self._draft is not None:
             with draft.draft_errors():
                 self._draft_network = self._draft.read_network()
-                draft.check_paged(self._draft_network, "it")
+                draft.check_drafter(self._draft_network)
         network = self._read_network()
         if self._draft is not None:
             with draft.draft_errors():
@@ -117,7 +118,9 @@ class Loader:
 
                 del checkpoint
                 return load_general(self.folder, self._hf_config, self.config, self._kernels, self._format)
-            return Decoder(LayerReader(self._architecture, checkpoint, self._kernels, self.rank), self._progress)
+            reader = LayerReader(self._architecture, checkpoint, self._kernels, self.rank)
+            # A draft model reads the model's one block table, so beside it no window gives back its blocks.
+            return Decoder(reader, self._progress, 0 if self._in_a_pair else self._limits.max_model_len)
 
     @torch.no_grad()
     def make_runner(self, network: Network) -> LocalRunner:
@@ -132,15 +135,16 @@ class Loader:
             if self._draft is not None and (small := self._draft_network) is not None:
                 length = min(memory.max_model_len, self._draft._limits.max_model_len)
                 length = min(length, small.rope_switch or length)
-                runner.draft = self._draft._runner(small, None, memory._replace(max_model_len=length, adapter_memory=0))
+                runner.draft = self._draft._runner(small, None, sizing.Memory(memory.blocks, length, 0))
                 runner.info = replace(runner.info, draft=runner.draft.info)
         return runner
 
     def _runner(self, network: Network, adapters: Adapters | None, memory: sizing.Memory) -> LocalRunner:
         kernels, limits, rank = self._kernels, self._limits, self.rank
-        stepper = self._stepper(network, adapters, memory.blocks, memory.max_model_len)
+        stepper = self._stepper(network, adapters, memory.blocks, memory.max_model_len, memory.state_rows)
         stepper.start_capturing(rank)
         switch = network.rope_switch
+        cache_bytes = memory.blocks * BLOCK_SIZE * _token_bytes(network) + memory.state_rows * network.state_bytes
         info = ModelInfo(
             folder=str(self.folder),
             architecture=model_config.architecture_name(self._hf_config),
@@ -157,9 +161,10 @@ class Loader:
             eos_token_ids=frozenset(token for token in self._eos_token_ids if 0 <= token < network.vocab_size),
             generation_config=self._generation_config,
             weight_bytes=network.weight_bytes * rank.count,
-            cache_bytes=memory.blocks * BLOCK_SIZE * _token_bytes(network) * rank.count,
+            cache_bytes=cache_bytes * rank.count,
             cache_groups=network.cache_groups(),
             num_blocks=memory.blocks,
+            state_rows=memory.state_rows,
             max_model_len=memory.max_model_len,
             max_num_seqs=limits.max_num_seqs,
             max_num_batched_tokens=limits.max_num_batched_tokens,
@@ -186,7 +191,8 @@ class Loader:
         if self.config.draft_model:  # only rank 0 knows its share
             token_bytes = -self.rank.all_reduce_min(-token_bytes, self.device)
         spare = self.rank.all_reduce_min(self._spare_after_a_step(network, adapters), self.device)
-        return sizing.divide_memory(self.config, self._limits, spare, token_bytes, self.device)
+        needs = sizing.Needs(network.cache_groups(), token_bytes, network.state_bytes)
+        return sizing.divide_memory(self.config, self._limits, spare, needs, self.device)
 
     def _draft_loader(self) -> "Loader":
         with draft.draft_errors():
@@ -255,12 +261,15 @@ class Loader:
             logger.warning("--batch_invariant DOES NOT HOLD: %s", reason)
         return False
 
-    def _stepper(self, network: Network, adapters: Adapters | None, blocks: int, max_model_len: int) -> Stepper:
+    def _stepper(
+        self, network: Network, adapters: Adapters | None, blocks: int, max_model_len: int, state_rows: int = 1
+    ) -> Stepper:
         return Stepper(
             network,
             self._kernels,
             adapters,
             blocks=blocks,
+            state_rows=state_rows,
             max_tokens=self._limits.max_num_batched_tokens,
             max_sequences=self._limits.max_num_seqs,
             max_model_len=max_model_len,
@@ -275,7 +284,8 @@ class Loader:
         self._progress("Measuring the memory that a step needs")
         stepper = self._stepper(network, adapters, 1, limits.max_model_len)
         length = min(limits.max_num_batched_tokens, limits.max_model_len)
-        batch = probe_batch([length] * min(limits.max_num_batched_tokens // length, limits.max_num_seqs), 1)
+        lengths = [length] * min(limits.max_num_batched_tokens // length, limits.max_num_seqs)
+        batch = probe_batch(lengths, 1, len(network.cache_groups()))
         torch.cuda.reset_peak_memory_stats(device)
         network.head.apply(stepper.forward(batch)[:1], torch.float32)  # the reference kernels widen an int8 head
         for sequence_id in batch.sequence_ids:
@@ -292,7 +302,7 @@ class Loader:
 
 
 def _token_bytes(network: Network) -> int:
-    return sum(group.token_bytes for group in network.cache_groups())
+    return network.cache_groups()[0].token_bytes
 
 
 @contextlib.contextmanager

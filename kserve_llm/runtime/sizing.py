@@ -8,10 +8,11 @@ import torch
 
 from kserve_llm.config import EngineConfig
 from kserve_llm.errors import StartupError
+from kserve_llm.kernels.sampling import MAX_DRAFT_ROWS
 from kserve_llm.kernels.weight import FORMATS, Format
 from kserve_llm.models.ranks import Rank
 from kserve_llm.system.hardware import format_size, free_memory
-from kserve_llm.types import BLOCK_SIZE
+from kserve_llm.types import BLOCK_SIZE, CacheGroup, blocks_for, held_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +21,9 @@ _UNSTATED_CONTEXT = 2048
 _HEADROOM = 256 * 2**20  # for what is not counted: a step's temporaries, graphs, the allocator's slack
 _CPU_CACHE_SHARE = 0.5  # the rest is for the server's process, and for neighbours on the machine
 _ADAPTER_SHARE = 0.2
+_STATE_SHARE = 0.5  # of the cache, at most, for recurrent states
+_STATES_A_SEQUENCE = 4  # its own, and those that are saved from its prompt and its reply
+_FEWEST_STATES = 2  # one that a prompt starts from, and one that it writes
 
 
 class DoesNotFit(StartupError):
@@ -34,12 +38,21 @@ class Limits(NamedTuple):
     max_num_batched_tokens: int
 
 
+class Needs(NamedTuple):
+    """What sequences take in the cache."""
+
+    groups: tuple[CacheGroup, ...]
+    token_bytes: int  # in a block of any group, a draft model's share included
+    state_bytes: int
+
+
 class Memory(NamedTuple):
     """How the memory beside the weights is divided, and the context that fits in it."""
 
     blocks: int
     max_model_len: int
     adapter_memory: int
+    state_rows: int = 0
 
 
 def choose_limits(config: EngineConfig, hf_config: Any, device: torch.device) -> Limits:
@@ -78,33 +91,41 @@ def check_weights_fit(bytes_in: Callable[[Format], int], format: Format, spare: 
         )
 
 
-def divide_memory(config: EngineConfig, limits: Limits, spare: int, token_bytes: int, device: torch.device) -> Memory:
-    """Share what the weights left between adapters and the KV cache."""
+def divide_memory(config: EngineConfig, limits: Limits, spare: int, needs: Needs, device: torch.device) -> Memory:
+    """Share what the weights left between adapters, the KV cache and recurrent states."""
     adapter_memory = 0
     if config.serves_adapters:
         adapter_memory = config.adapter_memory or int(max(0, spare) * _ADAPTER_SHARE)
     left = max(0, spare - adapter_memory)
-    block_bytes = BLOCK_SIZE * max(1, token_bytes)
+    block_bytes = BLOCK_SIZE * max(1, needs.token_bytes)
     free = f"{format_size(left)} is free on {device} beside the weights{' and adapters' if adapter_memory else ''}"
-    if config.kv_cache_size:
-        if config.kv_cache_size > left:
-            raise StartupError(f"--kv_cache_size is {format_size(config.kv_cache_size)}, but only {free}")
-        blocks = config.kv_cache_size // block_bytes
-        if not blocks:
-            raise StartupError(f"--kv_cache_size must be at least {block_bytes} bytes, for {BLOCK_SIZE} tokens")
-    else:
-        size = left - _HEADROOM if device.type == "cuda" else int(left * _CPU_CACHE_SHARE)
-        blocks = min(size // block_bytes, limits.max_num_seqs * -(-limits.max_model_len // BLOCK_SIZE))
-        if blocks < 1:
-            raise StartupError(f"no memory is left for the KV cache: only {free}")
+    if config.kv_cache_size and config.kv_cache_size > left:
+        raise StartupError(f"--kv_cache_size is {format_size(config.kv_cache_size)}, but only {free}")
+    size = config.kv_cache_size or (left - _HEADROOM if device.type == "cuda" else int(left * _CPU_CACHE_SHARE))
+    if size < (least := len(needs.groups) * block_bytes + _FEWEST_STATES * needs.state_bytes):
+        if config.kv_cache_size:
+            raise StartupError(f"--kv_cache_size must be at least {least} bytes, for {BLOCK_SIZE} tokens")
+        raise StartupError(f"no memory is left for the KV cache: only {free}")
+    rows, length = _state_rows(limits, size, needs), limits.max_model_len
+    blocks = (size - rows * needs.state_bytes) // block_bytes
+    if not (config.kv_cache_size and needs.token_bytes):
+        blocks = min(blocks, limits.max_num_seqs * len(needs.groups) * blocks_for(length))
 
-    capacity, length = blocks * BLOCK_SIZE, limits.max_model_len
+    capacity = held_tokens(needs.groups, blocks, length, limits.max_num_batched_tokens)
     if capacity < length and config.max_model_len:
         logger.warning("The KV cache holds %d tokens, less than --max_model_len: longer requests are refused", capacity)
     elif capacity < length:
         logger.warning("The context is %d tokens, not the model's %d: the KV cache holds no more", capacity, length)
         length = capacity
-    return Memory(blocks, length, adapter_memory)
+    return Memory(blocks, length, adapter_memory, rows)
+
+
+def _state_rows(limits: Limits, size: int, needs: Needs) -> int:
+    if not needs.state_bytes:
+        return 0
+    for_blocks = max(size * (1 - _STATE_SHARE), len(needs.groups) * BLOCK_SIZE * needs.token_bytes)
+    wanted = _STATES_A_SEQUENCE * limits.max_num_seqs + MAX_DRAFT_ROWS
+    return max(_FEWEST_STATES, min(wanted, int(size - for_blocks) // needs.state_bytes))
 
 
 def _context_length(config: Any) -> int | None:

@@ -1,6 +1,7 @@
 """Run a batch through a network, by replaying a capture wherever the kernels have them."""
 
 import bisect
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,7 +16,7 @@ from kserve_llm.models.ranks import Rank
 from kserve_llm.runtime.buffers import InputBuffers, Shape
 from kserve_llm.runtime.graphs import Run, capture_graphs
 from kserve_llm.runtime.images import embed_images
-from kserve_llm.types import BLOCK_SIZE
+from kserve_llm.types import blocks_for
 
 if TYPE_CHECKING:
     from kserve_llm.runtime.lora.adapters import Adapters
@@ -45,14 +46,18 @@ class Stepper:
         adapters: "Adapters | None",
         *,
         blocks: int,
+        state_rows: int,
         max_tokens: int,
         max_sequences: int,
         max_model_len: int,
     ) -> None:
         network.allocate(blocks, max_tokens, max_model_len)
+        network.allocate_states(state_rows)
+        groups, recurrent = network.cache_groups(), network.state_bytes > 0
+        self._groups = len(groups)
         self._network, self.kernels, self._adapters = network, kernels, adapters
         self._blocks, self._max_tokens, self._max_sequences = blocks, max_tokens, max_sequences
-        self._buffers = InputBuffers(max_tokens, max_sequences, max_model_len, kernels.device)
+        self._buffers = InputBuffers(max_tokens, max_sequences, max_model_len, groups, recurrent, kernels.device)
         self._hidden = torch.zeros(
             max_tokens, network.hidden_size, dtype=kernels.activation_dtype, device=kernels.device
         )
@@ -141,7 +146,7 @@ class Stepper:
         """A graph holds the whole pass, from the integers that the host sent to the scored rows' states."""
         network, buffers, views, states = self._network, self._buffers, self._views(shape), self.graph_states
         assert states is not None
-        batch = probe_batch([1], self._blocks)
+        batch = probe_batch([1], self._blocks, self._groups)
         buffers.fill(batch, [], shape)
 
         def run() -> None:
@@ -160,8 +165,11 @@ class Stepper:
     def _replays_faithfully(self, graphs: dict[Shape, Run]) -> bool:
         """On other inputs than the capture saw, so that a graph which froze one of them is caught."""
         most, token, same = min(3, self._max_tokens), self._network.vocab_size // 2, []
-        prompt = probe_batch([most], self._blocks, token)
-        streams = probe_batch([1] * min(most, self._max_sequences, self._blocks), self._blocks, token)
+        prompt = probe_batch([most], self._blocks, self._groups, token)
+        count = min(most, self._max_sequences, self._blocks // self._groups)
+        streams = probe_batch([1] * count, self._blocks, self._groups, token)
+        prompt = replace(prompt, state_writes=np.array([[most - 1, 0]], np.int32))
+        streams = replace(streams, state_reads=np.array([[0, most - 1, 0]], np.int32))
         streams.tokens[0] = -1  # it runs ahead, behind a draft that reaches the prompt's last position
         self.sampled[0].copy_(torch.tensor([token, most - 1]))
         for batch in (prompt, streams):  # every rank must run both
@@ -171,9 +179,9 @@ class Stepper:
         return all(same)
 
 
-def probe_batch(lengths: list[int], blocks: int, first_token: int = 0) -> Batch:
+def probe_batch(lengths: list[int], blocks: int, groups: int, first_token: int = 0) -> Batch:
     """Made-up prompts, for a start-up check. They write to the cache, so they come before any real step."""
-    entries, width = [], -(-max(lengths) // BLOCK_SIZE)
+    entries, width = [], blocks_for(max(lengths)) * groups
     for index, length in enumerate(lengths):
         tokens = [first_token + (index + position) % 3 for position in range(length)]
         table = [(index * width + block) % blocks for block in range(width)]

@@ -13,7 +13,7 @@ from kserve_llm.errors import InvalidRequest, PromptTooLong, StartupError, excer
 from kserve_llm.parameters import PARAMETERS, Parameters, Sampling
 from kserve_llm.service.request import Request, Use
 from kserve_llm.storage.text import text_or_file
-from kserve_llm.types import BLOCK_SIZE, ModelInfo, Task
+from kserve_llm.types import ModelInfo, Task
 
 _MAX_SALT_LENGTH = 1024
 _ROUTES: dict[Use, str] = {
@@ -134,7 +134,7 @@ def merged(*layers: Parameters) -> Parameters:
 
 def room(info: ModelInfo) -> int:
     """The most tokens that one sequence can hold."""
-    return min(info.max_model_len, info.num_blocks * BLOCK_SIZE)
+    return min(info.max_model_len, info.cache_tokens)
 
 
 def kept_tokens(parameters: Parameters, asked: Parameters, info: ModelInfo) -> int | None:

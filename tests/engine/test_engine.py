@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from kserve_llm.engine.cache import BlockPool
+from kserve_llm.engine.cache import CacheManager
 from kserve_llm.types import FinishReason
 from tests.support.engine import finish, job, load_engine, tokens_of
 from tests.support.tiny import EOS, SECOND_EOS, save_tiny_model
@@ -167,8 +167,8 @@ def test_each_block_is_sent_to_the_runner_once(engine, monkeypatch):
 
 def test_a_prompt_that_does_not_fit_is_not_looked_up_again_at_each_step(tiny_model, monkeypatch):
     engine, lookups = load_engine(tiny_model, kv_cache_size="256Ki", speculation=False), []
-    find, length = BlockPool.find, engine.info.num_blocks * 10
-    monkeypatch.setattr(BlockPool, "find", lambda pool, hashes: lookups.append(hashes) or find(pool, hashes))
+    find, length = CacheManager._look_up, engine.info.num_blocks * 10
+    monkeypatch.setattr(CacheManager, "_look_up", lambda *given: lookups.append(given) or find(*given))
     replies = engine.generate([job(index, prompt(length, seed=index), 30) for index in range(2)])
     assert ([len(reply) for reply in replies], len(lookups)) == ([30, 30], 3)
 

@@ -26,7 +26,7 @@ def exact_engine(model, run_ahead=None, **settings):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("model"), "mistral", dtype=torch.bfloat16, sliding_window=50)
+    return save_tiny_model(tmp_path_factory.mktemp("model"), "mistral", dtype=torch.bfloat16, sliding_window=110)
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from kserve_llm.service import validate
 from kserve_llm.service.pipeline import _LARGE_PROMPT, _size_of
 from kserve_llm.service.request import Chat, Message, Tool, ToolCall
 
-INFO = SimpleNamespace(encoder_len=None, max_model_len=100, num_blocks=50)
+INFO = SimpleNamespace(encoder_len=None, max_model_len=100, cache_tokens=800)
 
 
 def sampling(asked, default=None, prompt_tokens=10, info=INFO):
@@ -48,7 +48,7 @@ def test_what_cannot_fit_is_refused_with_the_limit(asked, prompt_tokens, blocks,
         sampling(
             asked,
             prompt_tokens=prompt_tokens,
-            info=SimpleNamespace(encoder_len=None, max_model_len=100, num_blocks=blocks),
+            info=SimpleNamespace(encoder_len=None, max_model_len=100, cache_tokens=16 * blocks),
         )
 
 

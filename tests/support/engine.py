@@ -1,5 +1,7 @@
 """An engine in the test's own process."""
 
+from dataclasses import replace
+
 from kserve_llm.config import EngineConfig
 from kserve_llm.engine.loop import Engine
 from kserve_llm.parameters import Sampling
@@ -10,6 +12,12 @@ from kserve_llm.types import Job
 def load_engine(model, run_ahead=None, **settings):
     config = EngineConfig(**{"model_id": model, "device": "cpu", "kv_cache_size": "16Mi"} | settings)
     return Engine(load_runner(config), config, run_ahead)
+
+
+def tighter(engine, run_ahead=None, **sizes):
+    """A new engine on the same runner, which uses less of it. The old one must not run again."""
+    engine.runner.info = replace(engine.runner.info, **sizes)
+    return Engine(engine.runner, engine.config, run_ahead)
 
 
 def job(job_id, prompt, max_tokens=8, *, choice=0, adapter=None, cache_salt="", grammar=None, **sampling):

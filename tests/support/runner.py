@@ -20,13 +20,20 @@ def random_prompts(lengths, vocab_size=300, seed=0):
     return [[generator.randrange(4, vocab_size) for _ in range(length)] for length in lengths]
 
 
-def make_batch(pieces, *, long_rope=None, adapters=None, scored_rows=None):
-    """Each piece is (sequence id, its new tokens, their first position, its blocks). By default every row is scored."""
+def make_batch(pieces, *, long_rope=None, adapters=None, scored_rows=None, keeps_slots=False):
+    """Each piece is (sequence id, its new tokens, their first position, its blocks). By default every row is scored.
+
+    With `keeps_slots`, a sequence's id is its slot and the row of its recurrent state.
+    """
     entries, row = [], 0
     for index, (sequence_id, tokens, first, blocks) in enumerate(pieces):
         scored = [at for at in range(len(tokens)) if scored_rows is None or row + at in scored_rows]
         adapter, long = adapters and adapters[index], bool(long_rope and long_rope[index])
-        entries.append(BatchEntry(sequence_id, tokens, first, blocks, scored, adapter, long))
+        entry = BatchEntry(sequence_id, tokens, first, blocks, scored, adapter, long)
+        if keeps_slots:
+            reads, writes = [sequence_id if first else -1], [(len(tokens) - 1, sequence_id)]
+            entry = entry._replace(slot=sequence_id, state_reads=reads, state_writes=writes)
+        entries.append(entry)
         row += len(tokens)
     return Batch.build(entries)
 
@@ -37,7 +44,7 @@ def runner_logprobs(runner, prompts, *, chunk=24, decode=3, adapters=None):
     All the prompts share each step, `chunk` tokens at a time, and their last `decode` tokens one at a time. Their
     blocks are scattered over the cache.
     """
-    needs = [-(-len(prompt) // BLOCK_SIZE) for prompt in prompts]
+    needs = [-(-len(prompt) // BLOCK_SIZE) * len(runner.info.cache_groups) for prompt in prompts]
     free = iter(random.Random(0).sample(range(runner.info.num_blocks), sum(needs)))
     blocks = [list(itertools.islice(free, need)) for need in needs]
     adapters = adapters or [None] * len(prompts)
@@ -50,7 +57,8 @@ def runner_logprobs(runner, prompts, *, chunk=24, decode=3, adapters=None):
             pieces.append((index, prompts[index][done[index] : done[index] + size], done[index], blocks[index]))
             done[index] += size
         long_rope = [switch is not None and len(prompts[index]) > switch for index in active]
-        states = runner.forward(make_batch(pieces, long_rope=long_rope, adapters=[adapters[i] for i in active]))
+        own = [adapters[index] for index in active]
+        states = runner.forward(make_batch(pieces, long_rope=long_rope, adapters=own, keeps_slots=True))
         logits = runner.logits(states, [adapters[index] for index, tokens, *_ in pieces for _ in tokens])
         for index, rows in zip(active, logits.split([len(tokens) for _, tokens, *_ in pieces]), strict=True):
             results[index].append(rows.log_softmax(-1).cpu())

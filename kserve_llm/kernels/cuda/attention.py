@@ -80,8 +80,8 @@ def _attend(
     page = tl.load(table + first_keys // PAGE, first_keys < high, 0)
     for block in range(low, high, BLOCK_N):
         position = block + tl.arange(0, BLOCK_N)
-        # Unwritten slots may hold NaN, which a weight of zero would not cancel: they are never loaded.
-        written = position < high
+        # Unwritten slots, and those before a window, may hold NaN, which a weight of zero would not cancel.
+        written = (position >= oldest) & (position < high)
         slot = ((page.to(tl.int64) * PAGE + position % PAGE) * KV_HEADS + kv_head)[:, None]
         # A turn early, so that the compiler can fetch the next keys while these are multiplied.
         page = tl.load(table + (position + BLOCK_N) // PAGE, position + BLOCK_N < high, 0)

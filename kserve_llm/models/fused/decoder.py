@@ -1,5 +1,6 @@
 """The fused decoder: every model of the Llama shape, written once over the kernels."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -9,7 +10,8 @@ from torch import Tensor
 from kserve_llm.models.batch import Batch
 from kserve_llm.models.fused.feed_forward import GatedMLP, RoutedMLP
 from kserve_llm.models.fused.layers import Attention
-from kserve_llm.models.fused.part import Part
+from kserve_llm.models.fused.paging import Paging
+from kserve_llm.models.fused.part import PagedMixer, Part
 from kserve_llm.models.fused.reader import LayerReader
 from kserve_llm.models.fused.sizer import Sizer
 from kserve_llm.models.network import Inputs, Network
@@ -34,7 +36,8 @@ class Decoder(Network):
     path = "fused"
     head_name = "lm_head"
 
-    def __init__(self, reader: LayerReader, progress: Callable[[str], None]) -> None:
+    def __init__(self, reader: LayerReader, progress: Callable[[str], None], longest: int) -> None:
+        """Windows that are shorter than `longest` give back their blocks."""
         model, family = reader.model, reader.model.family
         self._model, self._kernels, self._rank = model, reader.kernels, reader.rank
         self._embedding, self.head = reader.embedding_and_head()
@@ -48,7 +51,12 @@ class Decoder(Network):
             self._input_norms += [reader.norm(f"layers.{index}.{name}") for name in family.input_norms]
             self._output_norms += [reader.norm(f"layers.{index}.{name}") for name in family.output_norms]
         self._input_norms.append(reader.norm("norm") / model.logit_divisor)  # the head's
-        self._attentions = [part for part in self._parts if isinstance(part, Attention)]
+        self._attentions = [part for part in self._parts if isinstance(part, PagedMixer)]
+        self._paging = Paging([part.past for part in self._attentions], longest)
+        for part, group in zip(self._attentions, self._paging.group_of, strict=True):
+            part.group = group
+        shapes = (each for part in self._parts for each in part.state_shapes)
+        self.state_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes)
 
         self.targets, self.weight_bytes = reader.targets, reader.nbytes
         self.vocab_size, self.hidden_size = model.vocab_size, model.hidden_size
@@ -59,11 +67,10 @@ class Decoder(Network):
         self.logit_cap = model.setting(family.logit_cap)
 
     def cache_groups(self) -> tuple[CacheGroup, ...]:
-        kv_heads = sum(part.kv_heads for part in self._attentions)
-        return (CacheGroup(2 * kv_heads * self._model.head_dim * self._kernels.cache_dtype.itemsize),)
+        return self._paging.groups(self._kernels.cache_dtype.itemsize)
 
     def allocate(self, blocks: int, max_tokens: int, max_model_len: int) -> None:
-        kernels, head_dim = self._kernels, self._model.head_dim
+        kernels = self._kernels
 
         def new(width: int, dtype: torch.dtype | None = None, rows: int = max_tokens) -> Tensor:
             return torch.empty(rows, width, dtype=dtype or kernels.activation_dtype, device=kernels.device)
@@ -80,9 +87,12 @@ class Decoder(Network):
         lengths = {rope: max_model_len + max_tokens * bool(rope.sections) for rope in set(self._model.ropes) if rope}
         self._tables = tables = {rope: rope.table(length, kernels.device) for rope, length in lengths.items()}
         self._first_spare_row = max_model_len  # of those tables, for `set_positions`
-        for part in self._attentions:
-            part.rope_table = tables[part.rope] if part.rope else None
-            part.cache = kernels.new_cache(blocks, part.kv_heads, head_dim, head_dim)
+        for part, cache in zip(self._attentions, self._paging.allocate(kernels, blocks), strict=True):
+            part.rope_table, part.cache = tables[part.rope] if part.rope else None, cache
+
+    def allocate_states(self, rows: int) -> None:
+        for part in self._parts:
+            part.states = [self._kernels.new_states(rows, shape, dtype) for shape, dtype in part.state_shapes]
 
     def embed(self, tokens: Tensor, out: Tensor) -> None:
         self._embedding.rows(tokens, out)

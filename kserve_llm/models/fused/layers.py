@@ -4,18 +4,15 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from kserve_llm.kernels.base import LayerCache
-from kserve_llm.models.fused.part import NewBuffer, Part
+from kserve_llm.models.fused.paging import Past
+from kserve_llm.models.fused.part import NewBuffer, PagedMixer
 from kserve_llm.models.fused.reader import LayerReader
 from kserve_llm.models.fused.sizer import Sizer
 from kserve_llm.models.network import Inputs
 
 
-class Attention(Part):
+class Attention(PagedMixer):
     """The mixer of the Llama shape: grouped-query attention with RoPE, over the paged cache."""
-
-    cache: LayerCache  # these two are set when the decoder allocates
-    rope_table: Tensor | None
 
     def __init__(self, reader: LayerReader, index: int) -> None:
         self._model, self._kernels = model, _ = reader.model, reader.kernels
@@ -23,6 +20,7 @@ class Attention(Part):
         self._spec, self.rope = model.attention[index], model.ropes[index]
         self._heads, self.kv_heads = (max(1, heads // reader.rank.count) for heads in (model.heads, model.kv_heads))
         heads = (model.heads, model.kv_heads, model.kv_heads)
+        self.past = Past(self.kv_heads, width, width, self._spec.window, self._spec.chunked)
         self._qkv = reader.column_parallel(name, family.qkv, heads, width, family.qkv_bias)
         self._output = reader.row_parallel(f"{name}.o_proj", model.heads, width, family.output_bias)
         self._head_norms = [reader.norm(f"{name}.{norm}", width) for norm in model.head_norms]
@@ -44,7 +42,7 @@ class Attention(Part):
 
     def __call__(self, x: Tensor, inputs: Inputs, buffers: list[Tensor]) -> None:
         qkv, queries, keys, values, attended, attended_by_head = buffers
-        kernels, layout = self._kernels, inputs.layout
+        kernels, layout = self._kernels, inputs.layouts[self.group]
         self._qkv(x, qkv, layout.segments)
         for heads, norm in zip((queries, keys), self._head_norms, strict=False):
             kernels.rms_norm(heads, norm, self._model.norm_eps, heads)
