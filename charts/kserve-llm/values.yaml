@@ -27,6 +27,10 @@ hfToken:  # for gated and private models on the hub
 apiKeys:  # without them, whoever reaches the Service may use it
   secret: ""
   key: API_KEYS  # its value holds the keys, separated by commas
+  asFile: false  # its value has one key a line instead, and running pods follow its changes
+tenants:  # teams that share the server, with their keys, weights and limits. Running pods follow its changes
+  secret: ""
+  key: tenants.yaml
 
 gpu:  # needs the cuda image, and NVIDIA's driver 580 or later on the node
   count: 0

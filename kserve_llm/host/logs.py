@@ -1,19 +1,11 @@
 """The log's two formats. A record's `fields` become key=value pairs in text, and keys in JSON."""
 
-import functools
 import json
 import logging
 import os
 import re
-from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
-
-from prometheus_client import REGISTRY
-from prometheus_client.core import CounterMetricFamily, Metric
-from prometheus_client.registry import Collector
-
-from kserve_llm.system.output import relay_output
 
 _PLAIN = re.compile(r"[\w./:+-]+", re.ASCII)
 
@@ -40,21 +32,6 @@ class _Json(logging.Formatter):
         if trace := (self.formatException(record.exc_info) if record.exc_info else record.exc_text):
             line["exception"] = trace
         return json.dumps(line | getattr(record, "fields", {}))
-
-
-class _DroppedLines(Collector):
-    """Counts what the relays have dropped."""
-
-    def collect(self) -> Iterable[Metric]:
-        dropped = sum(relay.dropped for relay in relay_output())
-        yield CounterMetricFamily("kserve_llm_dropped_log_lines", "Lines that nothing read in time.", dropped)
-
-
-@functools.cache
-def never_block() -> None:
-    """From now on, lines that nothing reads are dropped and counted."""
-    relay_output()
-    REGISTRY.register(_DroppedLines())
 
 
 def configure_logging(as_json: bool) -> None:

@@ -24,10 +24,11 @@ from kserve_llm.api.http.log import RequestLog
 from kserve_llm.errors import StartupError
 from kserve_llm.host.app import OtherModels, install
 from kserve_llm.host.grpc import grpc_server
-from kserve_llm.host.logs import configure_logging, never_block
+from kserve_llm.host.logs import configure_logging
 from kserve_llm.service.catalog import Catalog, guards_of
 from kserve_llm.service.generate import Service
 from kserve_llm.system.hardware import format_size, return_freed_memory
+from kserve_llm.system.output import relay_pipes, relay_terminal
 
 logger = logging.getLogger(__name__)
 _MOUNTED = WeakSet[Service]()  # the models that have our keys and limits in front of them
@@ -92,13 +93,15 @@ class _ServerRunner:
         _MOUNTED.update(services)
         if args.configure_logging:
             configure_logging(catalog.config.log_json)
-        never_block()
+        relay_pipes()
         loop.set_exception_handler(server._custom_exception_handler)
         loop.set_default_executor(ThreadPoolExecutor(server.max_asyncio_workers))
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
             loop.add_signal_handler(number, self._on_signal, number)
 
         keys, others = ApiKeys(catalog), OtherModels(server.registered_models, catalog)
+        for service in services:
+            service.metrics.keys_are_stale = lambda: keys.stale
         log = RequestLog(catalog, server.enable_latency_logging)
         if server.access_log_format and not find_spec("asgi_logger"):
             raise StartupError("--access_log_format needs: pip install 'kserve[logging]'")
@@ -159,6 +162,7 @@ class _ServerRunner:
                 task.result()
             for service in loading:
                 if service.ready:
+                    relay_terminal()
                     return_freed_memory()
                     gc.freeze()  # a full collection would otherwise walk all of transformers while streams wait
                     logger.info("%s", _summary(service, url, keys.required))

@@ -1,7 +1,7 @@
 """Prometheus series. Labels hold the operator's names and fixed words, never a client's text."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from prometheus_client import REGISTRY, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 from kserve_llm.errors import RequestError
 from kserve_llm.service.adapters.residency import Residency
 from kserve_llm.service.vllm_metrics import SECONDS, VllmMetrics, under_vllm_names
+from kserve_llm.system.output import RELAYS
 from kserve_llm.types import BLOCK_SIZE, FinishReason, ModelInfo, Stats
 
 _MODEL = ["model_name"]
@@ -39,6 +40,7 @@ class Metrics:
         self.info: ModelInfo | None = None
         self.stats = Stats()
         self.generated_tokens = 0
+        self.keys_are_stale: Callable[[], bool] = lambda: False  # the server's, once one has the model
         # A series that starts at zero lets `rate` see its first event.
         self.queue_seconds, self.first_token_seconds = _QUEUE.labels(model), _FIRST.labels(model)
         self.gap_seconds, self.request_seconds = _GAP.labels(model), _TOTAL.labels(model)
@@ -77,6 +79,9 @@ class Metrics:
         yield "kserve_llm_resident_adapters", "Adapters in memory.", len(resident), {}
         yield "kserve_llm_resident_adapter_bytes", "Memory that adapters hold.", sum(resident), {}
         yield "kserve_llm_generated_tokens_total", "Tokens in replies.", self.generated_tokens, {}
+        yield "kserve_llm_key_files_stale", "1 while a new file of keys is refused.", self.keys_are_stale(), {}
+        dropped = sum(relay.dropped for relay in RELAYS)
+        yield "kserve_llm_dropped_log_lines_total", "Lines that nothing read in time.", dropped, {}
         for name, text in _TOTALS.items():
             yield f"kserve_llm_{name}_total", text, getattr(stats, name), {}
 

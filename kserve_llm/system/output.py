@@ -56,10 +56,11 @@ class Relay:
                     rest = rest[os.write(self._target, rest) :]
             with self._news:
                 dropped = self.dropped = self.dropped + rest.count(b"\n")
+                caught_up = not rest and self._bytes <= _BACKLOG  # or the warning would be dropped too
             if _FLUSH in lines:
                 self._flushed.set()
-            elif dropped > reported and not rest:
-                logger.warning("%d lines of the log were dropped, because nothing read them", dropped - reported)
+            elif dropped > reported and caught_up:
+                logger.warning("The log was not read in time; lines dropped: %d", dropped - reported)
                 reported = dropped
 
     def _flush(self) -> None:
@@ -70,13 +71,22 @@ class Relay:
         self._flushed.wait(_LAST_WRITES)
 
 
+RELAYS: list[Relay] = []
+
+
 @functools.cache
-def relay_output() -> list[Relay]:
-    """Call it before any child starts. A file needs no reader, and a terminal stays one."""
+def relay_pipes() -> None:
+    """Call it before any child starts. A file needs no reader."""
     by_target: dict[int, list[int]] = {}
     for descriptor in (1, 2):
         with contextlib.suppress(OSError):  # it is closed
             status = os.fstat(descriptor)
             if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
                 by_target.setdefault(status.st_ino, []).append(descriptor)
-    return [Relay(descriptors) for descriptors in by_target.values()]
+    RELAYS.extend(map(Relay, by_target.values()))
+
+
+def relay_terminal() -> None:
+    """A terminal blocks too, after Ctrl-S or over a dead connection. Call it once no progress bar needs to see it."""
+    if os.isatty(2):
+        RELAYS.append(Relay([2]))

@@ -33,6 +33,8 @@ MODES = ["kserve", "deployment"]
         (HUB | {"draftModel": {"uri": "s3://bucket/a"}}, "uri"),
         ({"mode": "runtime", "draftModel": {"uri": "hf://org/small"}}, "so draftModel.uri would do nothing"),
         (HUB | {"logitsProcessors": {"names": ["a.py:B"]}}, "needs logitsProcessors.configMap"),
+        ({"mode": "runtime", "tenants": {"secret": "teams"}}, "so tenants.secret would do nothing"),
+        (HUB | {"apiKeys": {"asFile": True}}, "needs apiKeys.secret"),
         (HUB | {"autoscaling": {"enabled": True}}, "autoscaling.prometheus is required"),
         (HUB | {"autoscaling": {"enabled": True}, "mode": "deployment"}, "needs mode=kserve"),
     ],
@@ -117,6 +119,20 @@ def test_compiled_kernels_are_kept_on_the_one_volume_that_may_be_written(mode):
     assert {"name": "TRITON_CACHE_DIR", "value": mounts["kernels"]["mountPath"]} in container["env"]
     assert (mounts["kernels"]["subPath"], claims["kernels"]) == ("triton", {"claimName": "cache", "readOnly": False})
     assert (mounts["kernels"]["readOnly"], mounts["adapters"]["readOnly"]) == (False, True)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_files_of_keys_are_mounted_so_that_they_follow_their_secrets(mode):
+    values = {"mode": mode, "tenants": {"secret": "teams"}, "apiKeys": {"secret": "plain", "asFile": True}}
+    pod = pod_of(render("llm", HUB | values))
+    (container,) = pod["containers"]
+    secrets = {volume["name"]: volume["secret"]["secretName"] for volume in pod["volumes"] if "secret" in volume}
+    folders = {
+        secrets.get(each["name"]): each["mountPath"] for each in container["volumeMounts"] if "subPath" not in each
+    }
+    flags = {f"--tenants_file={folders['teams']}/tenants.yaml", f"--api_key_file={folders['plain']}/API_KEYS"}
+    assert flags <= set(container["args"])
+    assert "KSERVE_LLM_API_KEYS" not in [variable["name"] for variable in container["env"]]
 
 
 @pytest.mark.parametrize("mode", MODES)

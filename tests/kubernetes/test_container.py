@@ -16,7 +16,7 @@ from tests.support.server import Server, free_port, wait_for
 from tests.support.shared import ROOT
 
 pytestmark = pytest.mark.slow
-SECRETS = {("keys", "API_KEYS"): "first,second\n"}
+SECRETS = {("keys", "API_KEYS"): "first,second\n", ("teams", "tenants.yaml"): "tenants: {red: {keys: third}}"}
 PROCESSOR = """
 import os
 from kserve_llm import LogitsProcessor
@@ -43,6 +43,10 @@ def sandboxed(pod, folders, **overrides):
         volume = volumes[mount["name"]]
         if "emptyDir" in volume:
             words += ["--tmpfs", mount["mountPath"]]
+        elif secret := volume.get("secret"):
+            for item in secret["items"]:
+                (file := folders["secrets"] / item["path"]).write_text(SECRETS[secret["secretName"], item["key"]])
+                words += ["--ro-bind", file, f"{mount['mountPath']}/{item['path']}"]
         else:
             name = (
                 volume["configMap"]["name"] if "configMap" in volume else volume["persistentVolumeClaim"]["claimName"]
@@ -75,11 +79,12 @@ def test_the_container_serves(mode, tiny_model, tmp_path):
 
     save_adapter(tiny_model, tmp_path / "lora/tuned")
     (tmp_path / "only.py").write_text(PROCESSOR)
-    folders = {"models": Path(tiny_model).parent, "adapters": tmp_path, "code": tmp_path}
+    folders = {"models": Path(tiny_model).parent, "adapters": tmp_path, "code": tmp_path, "secrets": tmp_path}
     values = {
         "mode": mode,
         "model": {"uri": f"pvc://models/{Path(tiny_model).name}", "aliases": ["one", "two"]},
         "apiKeys": {"secret": "keys"},
+        "tenants": {"secret": "teams"},
         "adapters": {"uri": "pvc://adapters/lora", "preload": {"early": "/mnt/adapters/tuned"}},
         "logitsProcessors": {"configMap": "code", "names": ["only.py:OnlyA"]},
         "ports": {"http": free_port(), "grpc": free_port()},
@@ -97,6 +102,8 @@ def test_the_container_serves(mode, tiny_model, tmp_path):
         assert subprocess.check_output(sandboxed(objects["Pod"]["spec"], folders, URL=server.url))
         refused = subprocess.run(sandboxed(objects["Pod"]["spec"], folders, URL=server.url, API_KEYS="wrong"))
         assert refused.returncode
+        as_tenant = render("llm", values | {"apiKeys": {"secret": ""}})["Pod"]["spec"]
+        assert subprocess.check_output(sandboxed(as_tenant, folders, URL=server.url))
 
         curl = "curl" + notes(values, tmp_path / "notes").partition("curl")[2].replace(
             "http://127.0.0.1:8080", server.url

@@ -2,7 +2,8 @@ mode: deployment
 image: registry.example/kserve-llm:cpu
 model: {uri: "s3://models/smol"}
 envFrom: [{secretRef: {name: bucket}}]
-apiKeys: {secret: keys}
+apiKeys: {secret: keys, asFile: true}
+tenants: {secret: tenants}
 adapters: {uri: "pvc://adapters"}
 replicas: 2
 disruptionBudget: {maxUnavailable: 50%}

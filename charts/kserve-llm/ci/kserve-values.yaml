@@ -5,6 +5,7 @@ model:
   aliases: [gpt-3.5-turbo-instruct, qwen]
 hfToken: {secret: hub}
 apiKeys: {secret: keys}
+tenants: {secret: tenants}
 gpu: {count: 2, kernelCache: pvc://kernels}
 resources: {requests: {cpu: 8, memory: 32Gi}, limits: {cpu: 8, memory: 32Gi}}
 adapters:

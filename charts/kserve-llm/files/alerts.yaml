@@ -34,3 +34,15 @@
   labels: {severity: warning}
   annotations:
     summary: The KV cache of {{ $labels.model_name }} is too small, so work is repeated. Add memory or replicas.
+- alert: KServeLLMStaleKeys
+  expr: max by (namespace, model_name) (kserve_llm_key_files_stale{SERIES}) > 0
+  for: 5m
+  labels: {severity: warning}
+  annotations:
+    summary: A new file of keys or tenants was refused, so {{ $labels.model_name }} takes the old keys. The log says why.
+- alert: KServeLLMDroppingLogs
+  expr: sum by (namespace, model_name) (rate(kserve_llm_dropped_log_lines_total{SERIES}[5m])) > 0
+  for: 5m
+  labels: {severity: warning}
+  annotations:
+    summary: Nothing reads the log of {{ $labels.model_name }} in time, so lines are lost.

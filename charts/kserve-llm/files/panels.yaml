@@ -58,3 +58,18 @@
   unit: reqps
   queries:
     "{{error_type}}": sum by (error_type) (rate(kserve_llm_errors_total{SERIES}[$__rate_interval]))
+- title: Tokens a second, by tenant
+  unit: short
+  queries:
+    "{{tenant}} prompt": sum by (tenant) (rate(kserve_llm_tenant_prompt_tokens_total{SERIES}[$__rate_interval]))
+    "{{tenant}} generated": sum by (tenant) (rate(kserve_llm_tenant_generated_tokens_total{SERIES}[$__rate_interval]))
+- title: Sequences, by tenant
+  unit: short
+  queries:
+    "{{tenant}}": sum by (tenant) (kserve_llm_tenant_sequences{SERIES})
+- title: Refused with 429, by tenant
+  unit: reqps
+  queries:
+    "{{tenant}} {{error_type}}": >-
+      sum by (tenant, error_type)
+      (rate(kserve_llm_tenant_errors_total{SERIES,error_type=~"rate_limited|overloaded"}[$__rate_interval]))

@@ -40,6 +40,20 @@ seccompProfile: {type: RuntimeDefault}
     secretKeyRef: {name: {{ .from.secret | quote }}, key: {{ .from.key | quote }}}
 {{- end }}
 
+{{/* The Secrets that are mounted as files, by their volume's name. A subPath would keep their changes from the pod. */}}
+{{- define "kserve-llm.secretFiles" -}}
+{{- if and .Values.apiKeys.secret .Values.apiKeys.asFile }}
+keys: {flag: api_key_file, secret: {{ quote .Values.apiKeys.secret }}, key: {{ quote .Values.apiKeys.key }}}
+{{- end }}
+{{- if .Values.tenants.secret }}
+tenants: {flag: tenants_file, secret: {{ quote .Values.tenants.secret }}, key: {{ quote .Values.tenants.key }}}
+{{- end }}
+{{- end }}
+
+{{- define "kserve-llm.secretVolume" -}}
+- {name: {{ .name }}, secret: {secretName: {{ quote .from.secret }}, items: [{key: {{ quote .from.key }}, path: {{ quote .from.key }}}]}}
+{{- end }}
+
 {{/* pvc://claim/folder, as {claim, folder}. */}}
 {{- define "kserve-llm.claim" -}}
 {{- $parts := splitn "/" 2 (trimPrefix "pvc://" .) -}}

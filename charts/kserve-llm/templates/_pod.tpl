@@ -56,6 +56,7 @@ volumes:
 {{- $v := .Values }}
 {{- $plain := eq $v.mode "deployment" }}
 {{- $claims := dict }}
+{{- $files := include "kserve-llm.secretFiles" . | fromYaml }}
 {{- if and $plain (hasPrefix "pvc://" $v.model.uri) }}
 {{- $_ := set $claims "models" (include "kserve-llm.claim" $v.model.uri | fromYaml) }}
 {{- end }}
@@ -138,6 +139,9 @@ container:
     {{- range $v.logitsProcessors.names }}
     - {{ print "--logits_processors=/mnt/processors/" . | quote }}
     {{- end }}
+    {{- range $name, $file := $files }}
+    - {{ printf "--%s=/mnt/%s/%s" $file.flag $name $file.key | quote }}
+    {{- end }}
     {{- range $v.extraArgs }}
     - {{ quote . }}
     {{- end }}
@@ -145,7 +149,7 @@ container:
     {{- if $v.hfToken.secret }}
     {{- include "kserve-llm.secretEnv" (dict "name" "HF_TOKEN" "from" $v.hfToken) | nindent 4 }}
     {{- end }}
-    {{- if $v.apiKeys.secret }}
+    {{- if and $v.apiKeys.secret (not $files.keys) }}
     {{- include "kserve-llm.secretEnv" (dict "name" "KSERVE_LLM_API_KEYS" "from" $v.apiKeys) | nindent 4 }}
     {{- end }}
     {{- if $claims.kernels }}
@@ -159,6 +163,9 @@ container:
   volumeMounts:
     {{- range $name, $source := $claims }}
     - {name: {{ $name }}, mountPath: /mnt/{{ $name }}, subPath: {{ quote $source.folder }}, readOnly: {{ ne $name "kernels" }}}
+    {{- end }}
+    {{- range $name, $_ := $files }}
+    - {name: {{ $name }}, mountPath: /mnt/{{ $name }}, readOnly: true}
     {{- end }}
     {{- if $v.logitsProcessors.configMap }}
     - {name: processors, mountPath: /mnt/processors, readOnly: true}
@@ -176,6 +183,9 @@ pod:
   volumes:
     {{- range $name, $source := $claims }}
     - {name: {{ $name }}, persistentVolumeClaim: {claimName: {{ quote $source.claim }}, readOnly: {{ ne $name "kernels" }}}}
+    {{- end }}
+    {{- range $name, $file := $files }}
+    {{- include "kserve-llm.secretVolume" (dict "name" $name "from" $file) | nindent 4 }}
     {{- end }}
     {{- with $v.logitsProcessors.configMap }}
     - {name: processors, configMap: {name: {{ quote . }}}}

@@ -8,7 +8,7 @@
 {{- end }}
 {{- if eq $v.mode "runtime" }}
 {{- $set := dict "replicas" (gt (int $v.replicas) 1) }}
-{{- range splitList " " "model.uri model.ggufFile model.quantize model.aliases draftModel.uri hfToken.secret apiKeys.secret gpu.count gpu.kernelCache adapters.uri adapters.preload adapters.allowHub adapters.routes logitsProcessors.configMap monitoring.alerts monitoring.dashboard" }}
+{{- range splitList " " "model.uri model.ggufFile model.quantize model.aliases draftModel.uri hfToken.secret apiKeys.secret tenants.secret gpu.count gpu.kernelCache adapters.uri adapters.preload adapters.allowHub adapters.routes logitsProcessors.configMap monitoring.alerts monitoring.dashboard" }}
 {{- $path := splitList "." . }}
 {{- $_ := set $set . (index $v (first $path) (last $path)) }}
 {{- end }}
@@ -26,6 +26,9 @@
 {{- end }}
 {{- if and $v.draftModel.ggufFile (not $v.draftModel.uri) }}
 {{- fail "draftModel.ggufFile needs draftModel.uri" }}
+{{- end }}
+{{- if and $v.apiKeys.asFile (not $v.apiKeys.secret) }}
+{{- fail "apiKeys.asFile needs apiKeys.secret" }}
 {{- end }}
 {{- if and $v.logitsProcessors.names (not $v.logitsProcessors.configMap) }}
 {{- fail "logitsProcessors.names needs logitsProcessors.configMap, which holds the files" }}

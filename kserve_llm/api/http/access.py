@@ -9,8 +9,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from prometheus_client import Gauge
-
 from kserve_llm.errors import StartupError, Unauthorized
 from kserve_llm.service.catalog import Catalog
 from kserve_llm.service.tenants.file import parse_tenants
@@ -24,7 +22,6 @@ _VARIABLE = "KSERVE_LLM_API_KEYS"
 _POLL_SECONDS = 1.0  # a Secret changes by a swap of links, and network file systems send no events
 _COMMENT = re.compile(r"(^|\s)(#|//|;)")
 _READER = Pool("read-keys")
-_STALE = Gauge("kserve_llm_key_files_stale", "1 while a key file or tenants file is refused, and its old keys hold.")
 
 
 class Caller(NamedTuple):
@@ -103,6 +100,10 @@ class ApiKeys:
     def required(self) -> bool:
         return bool(self._sources)
 
+    @property
+    def stale(self) -> bool:
+        return bool(self._problems)
+
     def check(self, headers: Mapping[str, str]) -> Caller:
         if not self.required:
             return Caller()
@@ -139,7 +140,6 @@ class ApiKeys:
             if problem not in self._problems:
                 logger.error("The old keys stay valid, because %s", problem)
         self._problems = problems
-        _STALE.set(bool(problems))
         return None if callers == self._callers else callers
 
     def _combined(self) -> dict[bytes, Caller]:

@@ -2,9 +2,9 @@
 
 from prometheus_client import Counter, Gauge
 
-from kserve_llm.errors import RequestError
+from kserve_llm.errors import Overloaded, RateLimited, RequestError
 from kserve_llm.service.tenants.limits import limiter_of
-from kserve_llm.tenant import Tenant
+from kserve_llm.tenant import DEFAULT_TENANT, Tenant
 
 _LABELS = ["model_name", "tenant"]
 _PROMPT = Counter("kserve_llm_tenant_prompt_tokens", "Tokens in a tenant's accepted prompts.", _LABELS)
@@ -22,6 +22,8 @@ class Account:
         self._prompt, self._generated = _PROMPT.labels(*self._labels), _GENERATED.labels(*self._labels)
         self.cached_tokens = _CACHED.labels(*self._labels)
         _SEQUENCES.labels(*self._labels).set_function(lambda: self.sequences)
+        for kind in (RateLimited, Overloaded):  # a series that starts at zero lets `rate` see its first event
+            _ERRORS.labels(*self._labels, kind.error_type)
 
     def charge_prompt(self, tokens: int) -> None:
         self._prompt.inc(tokens)
@@ -40,6 +42,7 @@ class Accounts:
 
     def __init__(self, model: str) -> None:
         self._model, self._accounts = model, dict[str, Account]()
+        self.of(DEFAULT_TENANT)
 
     def of(self, tenant: Tenant) -> Account:
         if tenant.name not in self._accounts:

@@ -26,6 +26,8 @@ spec:
         - {name: URL, value: "http://{{ include "kserve-llm.service" . }}.{{ .Release.Namespace }}.svc"}
         {{- if .Values.apiKeys.secret }}
         {{- include "kserve-llm.secretEnv" (dict "name" "API_KEYS" "from" .Values.apiKeys) | nindent 8 }}
+        {{- else if .Values.tenants.secret }}
+        {{- include "kserve-llm.secretEnv" (dict "name" "TENANTS" "from" .Values.tenants) | nindent 8 }}
         {{- end }}
       command:
         - python
@@ -33,8 +35,16 @@ spec:
         - |
           import os
           from kserve_llm.client import Client
+          from kserve_llm.service.tenants.file import parse_tenants
 
-          keys = os.environ.get("API_KEYS", "").replace(",", " ").split()
+          text = os.environ.get("API_KEYS", "").lstrip("\ufeff")
+          {{- if .Values.apiKeys.asFile }}
+          keys = [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")]
+          {{- else }}
+          keys = text.replace(",", " ").split()
+          {{- end }}
+          if "TENANTS" in os.environ:
+              keys = [*parse_tenants(os.environ["TENANTS"])]
           client = Client(os.environ["URL"], {{ quote .Release.Name }}, api_key=keys[0] if keys else None)
           print(repr(client.generate("The capital of France is", max_tokens=8, temperature=0).text))
 {{- end }}
