@@ -172,9 +172,11 @@ class _AdmissionMiddleware:
         if call is None or call.record.probe or scope["path"] == "/playground":
             return await self.app(scope, receive, send)
         try:
-            if SURPLUS in scope:
+            caller = self.keys.check(call.headers)
+            refused = SURPLUS in scope and limits.holds_its_share(caller.tenant, call.catalog.config.max_connections)
+            call.record.admit(caller, counted=scope["method"] == "POST" and not refused)
+            if refused:
                 raise Unavailable(scope[SURPLUS])
-            call.record.admit(self.keys.check(call.headers), counted=scope["method"] == "POST")
         except RequestError as error:
             call.record.model = _match(scope)[1].get("name")
             return await call.refuse(_dialect(scope), error)(scope, receive, send)

@@ -159,7 +159,11 @@ class Service:
 
     async def _admit(self, request: Request, arrived: float) -> Generation:
         tenant = CALLER.get()
-        account, share = self.accounts.of(tenant), tenant.share(request.priority)
+        account, share, salt = (
+            self.accounts.of(tenant),
+            tenant.share(request.priority),
+            tenant.salted(request.cache_salt),
+        )
         resolved = await self.adapters.resolve(request.adapters) if request.adapters else None
         if resolved:  # so that a reply can name the very versions that answered
             pairs = zip(request.adapters, (adapter for adapter, _, _ in resolved.members), strict=True)
@@ -168,7 +172,7 @@ class Service:
         config, vocabulary = self.config, pipeline.prompts.vocabulary
         layers = (self._operator_defaults, request.defaults, self._model_defaults, request.fallbacks)
         parameters = validate.merged(request.parameters, *layers, Parameters(seed=secrets.randbits(53)))
-        marked, images = await pipeline.images.read(request.prompts, request.cache_salt or "")
+        marked, images = await pipeline.images.read(request.prompts, salt)
         if images:
             if resolved and any(files.changes_tower for _, files, _ in resolved.members):
                 raise InvalidRequest("must hold no image: the adapter's vision weights are not applied", field="prompt")
@@ -203,7 +207,7 @@ class Service:
                     enforcement.grammar,
                     tuple(request.processors),
                     lease.key if lease else None,
-                    tenant.salted(request.cache_salt),
+                    salt,
                     pipeline.prompts.eos_token_ids if resolved else None,
                     bad_words=bad_words,
                     token_types=prompt.token_types,

@@ -14,6 +14,9 @@ from collections.abc import Iterator
 from typing import Any
 
 NO_THREADS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+# An idle OpenMP thread spins for milliseconds by default. It thereby uses up its turn on a shared core, and the next
+# step waits for it. This many spins still bridge the gaps between a step's operations.
+_BRIEF_SPINS = {"GOMP_SPINCOUNT": "2000"}
 _HEADER = 8  # bytes before each pickled message, which hold its length
 
 
@@ -54,7 +57,8 @@ class Child(subprocess.Popen[bytes]):
         self.channels, descriptors = [*map(Channel, ours)], [end.fileno() for end in theirs]
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         command = [sys.executable, "-P", "-m", module, *map(str, descriptors)]
-        super().__init__(command, stdin=subprocess.PIPE, pass_fds=descriptors, env=os.environ | environment)
+        environment = ({} if "OMP_WAIT_POLICY" in os.environ else _BRIEF_SPINS) | os.environ | environment
+        super().__init__(command, stdin=subprocess.PIPE, pass_fds=descriptors, env=environment)
         for end in theirs:
             end.close()
 

@@ -87,7 +87,15 @@ def wait_until_gone(process):
 
 @contextlib.contextmanager
 def serve(
-    model, *flags, name="tiny", env=None, wait=True, program=("-m", "kserve_llm"), python=sys.executable, cwd=ROOT
+    model,
+    *flags,
+    name="tiny",
+    env=None,
+    wait=True,
+    program=("-m", "kserve_llm"),
+    python=sys.executable,
+    cwd=ROOT,
+    stderr=None,
 ):
     http, grpc = free_port(), free_port()
     command = [python, *program, "--model_id", model, "--model_name", name, "--host", "127.0.0.1"]
@@ -96,7 +104,7 @@ def serve(
         process = subprocess.Popen(
             [str(word) for word in command],
             stdout=log,
-            stderr=log,
+            stderr=stderr or log,
             cwd=cwd,
             env=os.environ | (env or {}),
             start_new_session=True,

@@ -7,6 +7,7 @@ import pytest
 
 from kserve_llm.errors import InvalidRequest, Overloaded
 from kserve_llm.system.threads import Pool, SingleFlight
+from kserve_llm.tenant import CALLER, Tenant
 
 
 async def test_huge_work_waits_for_its_like_even_when_abandoned_and_holds_up_nothing_else():
@@ -58,3 +59,17 @@ async def test_work_that_has_ended_answers_nobody_who_comes_after_it():
     asyncio.get_running_loop().call_later(0.01, release.set)
     assert (await late(), await early) == ("second", "first")
     assert not flights.tasks
+
+
+async def test_tenants_take_turns_on_a_pool():
+    pool, order, release = Pool("test"), [], threading.Event()
+
+    async def work(tenant):
+        CALLER.set(Tenant(tenant))
+        await pool.run(lambda: release.wait(60) and order.append(tenant))
+
+    tasks = [asyncio.create_task(work(tenant)) for tenant in ["flood"] * 20 + ["other"]]
+    await asyncio.sleep(0)
+    release.set()
+    await asyncio.gather(*tasks)
+    assert order.index("other") == 1

@@ -35,7 +35,10 @@ def _call(task: str, *arguments: Any) -> str:
     """Blocks. What the task raises becomes a `ValueError`."""
     child = getattr(_children, "child", None)
     if child is None or child.poll() is not None:
-        child = _children.child = Child(__name__, 1, **NO_THREADS, TRANSFORMERS_VERBOSITY="error")
+        try:
+            child = _children.child = Child(__name__, 1, **NO_THREADS, TRANSFORMERS_VERBOSITY="error")
+        except OSError as error:  # or a caller would take it for the template's own refusal, and remember that
+            raise OverLimit("of the system's resources") from error
     child.channels[0].send((task, pickle.dumps(arguments)))
     for result in child.channels[0]:
         if isinstance(result, ValueError):

@@ -86,7 +86,9 @@ class AdapterTokenizers:
                 if (pipeline := shared.pipelines.get(_template_key(files))) is None:
                     pipeline = await _LOADER.run(self._new_pipeline, shared, files)
             except sandbox.OverLimit as limit:
-                reason = self._refused[files] = f"its tokenizer or chat template takes too much {limit}"
+                reason = f"its tokenizer or chat template takes too much {limit}"
+                if limit.__cause__ is None:  # or else the system is at fault, which may pass
+                    self._refused[files] = reason
                 raise InvalidRequest(reason) from None
             shared.pipelines[_template_key(files)] = pipeline
             if shared is not self._base:

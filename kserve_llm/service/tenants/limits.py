@@ -19,16 +19,16 @@ class Limiter:
 
     def __init__(self, tenant: Tenant, clock: Callable[[], float] = time.monotonic) -> None:
         self.tenant, self._clock = tenant, clock
-        self._requests, self._spent, self._refilled = 0, 0.0, clock()
+        self.requests, self._spent, self._refilled = 0, 0.0, clock()
 
     def enter(self) -> None:
-        if (most := self.tenant.max_concurrent_requests) and self._requests >= most:
+        if (most := self.tenant.max_concurrent_requests) and self.requests >= most:
             problem = f"may have {most} requests at once (max_concurrent_requests in --tenants_file); try again"
             raise RateLimited(f"the tenant {self.tenant.name} {problem}")
-        self._requests += 1
+        self.requests += 1
 
     def leave(self) -> None:
-        self._requests -= 1
+        self.requests -= 1
 
     def require(self, tokens: int) -> None:
         if not (rate := self.tenant.tokens_per_minute):
@@ -48,7 +48,7 @@ class Limiter:
         """OpenAI's, for the limits that the tenant has."""
         values: list[object] = [None] * len(HEADERS)
         if most := self.tenant.max_concurrent_requests:
-            values[:3] = most, max(0, most - self._requests), "1s" if self._requests >= most else "0s"
+            values[:3] = most, max(0, most - self.requests), "1s" if self.requests >= most else "0s"
         if rate := self.tenant.tokens_per_minute:
             values[3:] = rate, max(0, int(self._left(rate))), f"{math.ceil(60 * self._spent / rate)}s"
         return {name: str(value) for name, value in zip(HEADERS, values, strict=True) if value is not None}
@@ -66,3 +66,9 @@ def limiter_of(tenant: Tenant) -> Limiter:
     if tenant.name not in _LIMITERS:
         _LIMITERS[tenant.name] = Limiter(tenant)
     return _LIMITERS[tenant.name]
+
+
+def holds_its_share(tenant: Tenant, requests: int) -> bool:
+    """Of so many requests at once, divided evenly between it and the other tenants that have any."""
+    own = limiter_of(tenant)
+    return own.requests >= requests // (1 + sum(each.requests > 0 for each in _LIMITERS.values() if each is not own))

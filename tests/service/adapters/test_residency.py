@@ -7,7 +7,7 @@ import pytest
 
 from kserve_llm.errors import InvalidRequest, Unavailable
 from kserve_llm.service.adapters.residency import Residency
-from kserve_llm.types import AdapterLoaded, AdapterSpec, LoadAdapter
+from kserve_llm.types import AdapterLoaded, AdapterPart, AdapterSpec, LoadAdapter
 
 
 class Bench:
@@ -162,3 +162,17 @@ async def test_any_order_of_events_keeps_the_limits_and_serves_everyone(seed):
         for task in [task for task in tasks if task.done()]:
             end(task)
     assert not tasks
+
+
+async def test_an_overwritten_folder_fails_no_request_for_another_with_the_same_bytes():
+    sent = []
+    residency = Residency(sent.append, 2)
+    residency.max_bytes = 1000
+    overwritten, sound = (AdapterSpec("same", (AdapterPart(folder, {}, "digest"),)) for folder in "ab")
+    tasks = [asyncio.create_task(residency.acquire(spec, "name", 10)) for spec in (overwritten, sound, overwritten)]
+    await asyncio.sleep(0)
+    residency.on_loaded(AdapterLoaded("same", 0, "changed while it was read"))
+    assert sent == [LoadAdapter(overwritten), LoadAdapter(sound)]
+    residency.on_loaded(AdapterLoaded("same", 10))
+    outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+    assert [isinstance(each, InvalidRequest) for each in outcomes] == [True, False, True]

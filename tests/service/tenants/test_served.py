@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from tests.api.v2.kit import ENDLESS, body, wait_for_load, wait_until_idle
-from tests.host.kit import infer_request, logged, refusal
+from tests.host.kit import infer_request, logged, raw_connection, refusal
 from tests.support.server import PLUGINS, serve, wait_for
 
 pytestmark = pytest.mark.slow
@@ -48,7 +48,7 @@ def server(tiny_model, served_adapters, secrets, tmp_path_factory):
     adapters = shutil.copytree(served_adapters, tmp_path_factory.mktemp("tenants") / "adapters")
     flags = ["--tenants_file", secrets / "tenants.yaml", "--api_key_file", secrets / "keys", "--log_json", *PLUGINS]
     flags += ["--adapter_dir", adapters, "--enable_adapter_routes", "--kv_cache_size", "16Mi"]
-    with serve(tiny_model, *flags, "--max_num_seqs", 4, "--max_queue", 4) as server:
+    with serve(tiny_model, *flags, "--max_num_seqs", 4, "--max_queue", 4, "--max_connections", 16) as server:
         yield server
         assert "secret" not in server.log().replace(str(secrets), "") + httpx.get(f"{server.url}/metrics").text
         assert "Traceback" not in server.log()
@@ -138,6 +138,17 @@ def test_a_tenant_that_fills_the_queue_shuts_nobody_else_out(server, of):
             assert admitted.status_code == 200
     wait_until_idle(server)
     assert server.metric("kserve_llm_tenant_sequences") == 0
+
+
+def test_a_tenant_that_holds_every_connection_shuts_nobody_else_out(server, of):
+    head = b"POST /generate HTTP/1.1\r\nHost: a\r\nX-API-Key: blue-secret\r\nContent-Length: 9\r\n\r\n"
+    blue = of("blue")
+    with contextlib.ExitStack() as stack:
+        for _ in range(16):
+            stack.enter_context(raw_connection(server)).sendall(head)
+        wait_for(lambda: blue.get("/v1/models").status_code == 503, "the limit")
+        assert of("red").post("/v1/completions", json=SHORT).status_code == 200
+    wait_for(lambda: blue.get("/v1/models").status_code == 200, "the connections to close")
 
 
 @pytest.mark.parametrize(

@@ -120,6 +120,15 @@ async def test_the_store_is_bounded_in_bytes(caplog):
     assert "--response_store_size" in caplog.text
 
 
+async def test_a_busy_owner_pushes_out_only_its_own_responses():
+    store = ResponseStore(Config(response_store_size=100_000))
+    store.put(b"quiet", "q", stored("q", 30_000))
+    for name in "abcde":
+        store.put(b"busy", name, stored(name, 30_000))
+    assert store.get(b"quiet", "q")
+    assert [name for name in "abcde" if store.get(b"busy", name)] == ["d", "e"]
+
+
 async def test_an_idle_store_lets_go_of_what_has_expired(monkeypatch):
     import weakref
 
