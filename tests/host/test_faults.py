@@ -148,9 +148,7 @@ def test_lines_that_nobody_reads_are_dropped_counted_and_owned_up_to(server, unr
         found, reader = [], unread[0]
 
         def read():
-            found.append(
-                next(filter(None, (re.search(rb"lines dropped: (\d+)", each) for each in reader)))
-            )
+            found.append(next(filter(None, (re.search(rb"lines dropped: (\d+)", each) for each in reader))))
 
         threading.Thread(target=read, daemon=True).start()
         assert int(wait_for(lambda: found, "the warning")[0][1]) >= dropped
