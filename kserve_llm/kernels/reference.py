@@ -4,6 +4,7 @@ A faster backend subclasses `Kernels` and overrides what it speeds up.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -228,6 +229,23 @@ class Kernels:
     def scan(self, x: Tensor, gates: Tensor, spec: Scan, states: Tensor, layout: StateLayout, out: Tensor) -> None:
         """`x` holds queries, keys and values. `gates` holds each head's gate, and then the second ones, if any."""
         recurrent.scan(x, gates, spec, states, layout, out)
+
+    def layer_norm(self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> None:
+        """`x = LayerNorm(x + residual)`, in float32."""
+        x.copy_(F.layer_norm(x + residual, x.shape[1:], weight, bias, eps))
+
+    def gelu(self, x: Tensor) -> None:
+        """The exact one, in place and in float32."""
+        x.copy_(F.gelu(x))
+
+    def text_attention(self, joined: Tensor, starts: Sequence[int], out: Tensor) -> None:
+        """Each token sees all of its own text. Text i owns the rows from `starts[i]` up to `starts[i + 1]`.
+
+        `joined` is float32 `[tokens, 3, heads, width]`: the queries, the keys and the values.
+        """
+        for start, end in pairwise(starts):
+            parts = joined[None, start:end].transpose(1, 3).unbind(2)
+            out[start:end] = F.scaled_dot_product_attention(*parts)[0].transpose(0, 1)
 
     def write_cache(self, keys: Tensor, values: Tensor, cache: LayerCache, layout: Layout) -> None:
         """Store `[tokens, kv_heads, width]`, which are float32 or of the model's dtype."""

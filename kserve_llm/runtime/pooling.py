@@ -10,11 +10,12 @@ import transformers
 from kserve_llm.config import EngineConfig
 from kserve_llm.errors import StartupError
 from kserve_llm.kernels.select import select_kernels
-from kserve_llm.kernels.weight import FLOAT, FORMATS
+from kserve_llm.kernels.weight import FORMATS
 from kserve_llm.models.config import architecture_name, is_bidirectional
 from kserve_llm.models.hf.general import loading_errors
-from kserve_llm.models.hf.whole import needs_kernels, read_whole, speed_up
+from kserve_llm.models.hf.whole import needs_kernels, read_whole, speed_up, trial_tolerance
 from kserve_llm.models.pooling.embedding import EmbeddingHead
+from kserve_llm.models.pooling.fused import fuse, why_not_fused
 from kserve_llm.models.pooling.model import PoolingModel
 from kserve_llm.models.pooling.packed import padding_position
 from kserve_llm.models.ranks import Rank
@@ -28,32 +29,32 @@ from kserve_llm.types import BLOCK_SIZE, ModelInfo, Task
 
 logger = logging.getLogger(__name__)
 _TEXTS = 8192  # a text that waits holds only its tokens, so there is room for several full requests
-_CPU_STEP_TOKENS = 1024
 
 
 def load_pooling(folder: Path, hf_config: Any, task: Task, config: EngineConfig) -> tuple[PoolingModel, ModelInfo]:
     _check_settings(task, config)
     device, threads, name = choose_device(config, Rank()), config.threads or cpu_count(), architecture_name(hf_config)
     torch.set_num_threads(threads)
+    path = _choose_path(hf_config, config, device)
     sentence, limits = read_sentence_config(folder), sizing.choose_limits(config, hf_config, device)
     checkpoint, format = open_checkpoint(folder, hf_config, config), FORMATS[config.quantize]
     dtype = choose_dtype(config, hf_config, checkpoint.dtype, device, fused=True)
     size = checkpoint.file_bytes * dtype.itemsize // (checkpoint.dtype or dtype).itemsize
     sizing.check_weights_fit(lambda _: size, format, sizing.spare_memory(config, device, Rank()), device)
     logger.info("Loading %s for %s, about %s, on %s", name, task, format_size(size), device)
-    kernels = select_kernels(config.kernels, device, dtype) if needs_kernels(device, dtype, format) else None
-    # Alone, a text has the same shapes under any load, and so the same bits.
-    path = "fallback" if config.batch_invariant else config.model_path
+    kernels = None
+    if needs_kernels(device, format):
+        kernels = select_kernels(config.kernels, device, dtype, config.batch_invariant)
     with loading_errors(name):
         network = read_whole(_auto_class(hf_config, task, config), folder, hf_config, config, device, dtype)
-        weight_bytes, head = speed_up(network, kernels, format), None
+        weight_bytes = fuse(network.base_model, kernels, format) if kernels and path == "fused" else 0
+        weight_bytes, head = weight_bytes + speed_up(network, kernels, format), None
         if task is Task.EMBEDDING:
             modes = sentence.pooling or ("lasttoken" if _is_decoder(network) else "mean",)
             head = EmbeddingHead(modes, sentence.dense, config, device)
             logger.info("Embeddings are pooled by %s", " and ".join(modes))
-        model = PoolingModel(network, head, path, 2e-3 if dtype == torch.float32 and format is FLOAT else 0.1)
+        model = PoolingModel(network, head, path, trial_tolerance(dtype, format))
     length = _longest_text(folder, network, sentence, limits.max_model_len, config)
-    step_tokens = _CPU_STEP_TOKENS if device.type == "cpu" else limits.max_num_batched_tokens
     return model, ModelInfo(
         folder=str(folder),
         architecture=name,
@@ -63,7 +64,8 @@ def load_pooling(folder: Path, hf_config: Any, task: Task, config: EngineConfig)
         quantization=config.quantize,
         kernels=kernels.name if kernels else "torch",
         path=model.path,
-        batch_invariant=model.path == "fallback",
+        batch_invariant=model.path == "fallback"
+        or (path == "fused" and kernels is not None and kernels.batch_invariant),
         threads=threads,
         vocab_size=model.vocab_size,
         vector_size=model.width,
@@ -75,7 +77,7 @@ def load_pooling(folder: Path, hf_config: Any, task: Task, config: EngineConfig)
         num_blocks=-(-length // BLOCK_SIZE),  # it has no cache, so no cache may bound a text
         max_model_len=length,
         max_num_seqs=config.max_num_seqs or _TEXTS,
-        max_num_batched_tokens=config.max_num_batched_tokens or step_tokens,
+        max_num_batched_tokens=limits.max_num_batched_tokens,
     )
 
 
@@ -85,7 +87,6 @@ def _check_settings(task: Task, config: EngineConfig) -> None:
         "--draft_model": config.draft_model,
         "--logits_processors": config.logits_processors,
         "--tensor_parallel_size": (config.tensor_parallel_size or 1) > 1,
-        "--model_path fused": config.model_path == "fused",
     }
     for flag in filter(for_generation.get, for_generation):
         raise StartupError(f"{flag} is for text generation, but the task of {config.source} is {task}")
@@ -93,6 +94,17 @@ def _check_settings(task: Task, config: EngineConfig) -> None:
         raise StartupError("--return_probabilities and --return_raw_logits are for classifiers, not for embeddings")
     if config.kv_cache_size or config.kv_cache_dtype != "auto":
         logger.info("--kv_cache_size and --kv_cache_dtype have no effect, since %s needs no KV cache", task)
+
+
+def _choose_path(hf_config: Any, config: EngineConfig, device: torch.device) -> str:
+    """With auto, a trial at start-up decides between packed and fallback."""
+    own_code = config.trust_remote_code and bool(getattr(hf_config, "auto_map", None))
+    reason = why_not_fused(hf_config, device, own_code)
+    if reason and config.model_path == "fused":
+        raise StartupError(f"--model_path fused cannot run {architecture_name(hf_config)}: {reason}")
+    path = "fused" if config.model_path == "auto" and not reason else config.model_path
+    # Alone, a text has the same shapes under any load, and so the same bits.
+    return "fallback" if config.batch_invariant and path != "fused" else path
 
 
 def _auto_class(hf_config: Any, task: Task, config: EngineConfig) -> Any:

@@ -41,6 +41,9 @@ def save_model(folder, kind, **settings):
     shape |= {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": 0}
     torch.manual_seed(0)
     model = kind(kind.config_class(**shape | _SHAPES.get(kind.config_class.model_type, _SHAPE) | settings)).eval()
+    for values in model.parameters():
+        if values.dim() == 1:  # biases and norms start as zeros and ones, which hide faults
+            values.data += 0.1 * torch.randn_like(values)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return model.requires_grad_(False)

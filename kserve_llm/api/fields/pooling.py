@@ -26,7 +26,7 @@ class InputFields(RequestSchema):
     cache_salt: str | None = None
     """Needless, since these models cache nothing."""
     priority: Int = 0
-    """Among one key's requests, a lower number is served sooner."""
+    """Among a tenant's requests, the lower the more urgent."""
 
     def to_request(self, inputs: Sequence[Prompt], field: str, **asked: Any) -> Request:
         """`field` holds the inputs, and `asked` is the rest of `Pooling`."""
@@ -38,6 +38,7 @@ class InputFields(RequestSchema):
             parameters=_NO_REPLY,
             pooling=Pooling(truncate=truncate, **asked),
             add_special_tokens=self.add_special_tokens,
+            priority=self.priority,
             field_names={"prompt": field},
         )
 

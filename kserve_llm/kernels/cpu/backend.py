@@ -1,7 +1,8 @@
 """The kernels of `reference.py`, as calls into one instruction set's library."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from typing import get_args
 
 import torch
@@ -110,6 +111,30 @@ class CpuKernels(Kernels):
 
     def scan(self, x: Tensor, gates: Tensor, spec: Scan, states: Tensor, layout: StateLayout, out: Tensor) -> None:
         recurrent.scan(self._library, x, gates, spec, states, layout, out)
+
+    def layer_norm(self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> None:
+        tokens, width = shape = x.shape
+        words = (
+            *(tokens, width),
+            *rows("x", x, shape, FLOAT32),
+            *rows("residual", residual, shape, FLOAT32),
+            *(address("weight", weight, (width,), FLOAT32), address("bias", bias, (width,), FLOAT32), double(eps)),
+        )
+        self._library.call(Op.LAYER_NORM, words, x, residual, weight, bias)
+
+    def gelu(self, x: Tensor) -> None:
+        tokens, width = x.shape
+        self._library.call(Op.GELU, (tokens, width, *rows("x", x, (tokens, width), FLOAT32)), x)
+
+    def text_attention(self, joined: Tensor, starts: Sequence[int], out: Tensor) -> None:
+        (tokens, heads, width), bounds = out.shape, torch.tensor(starts, dtype=torch.int32)
+        longest = max(0, *(end - start for start, end in pairwise(starts)))
+        words = (
+            *(bounds.data_ptr(), len(starts) - 1, tokens, longest, heads, width),
+            *rows("joined", joined, (tokens, 3, heads, width), FLOAT32),
+            *rows("out", out, (tokens, heads, width), FLOAT32),
+        )
+        self._library.call(Op.TEXT_ATTENTION, words, joined, bounds, out)
 
     def write_cache(self, keys: Tensor, values: Tensor, cache: LayerCache, layout: Layout) -> None:
         tokens = keys.shape[0]

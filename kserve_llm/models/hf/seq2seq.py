@@ -22,7 +22,7 @@ from kserve_llm.models.batch import Batch
 from kserve_llm.models.config import architecture_name, read_generation_config
 from kserve_llm.models.hf.fallback import CACHE_ARGUMENTS, bytes_in
 from kserve_llm.models.hf.general import loading_errors
-from kserve_llm.models.hf.whole import needs_kernels, read_whole, speed_up
+from kserve_llm.models.hf.whole import needs_kernels, read_whole, speed_up, trial_tolerance
 from kserve_llm.models.hf.wrapped import Unsupported
 from kserve_llm.models.network import Inputs, Network
 from kserve_llm.storage.model import read_json
@@ -58,13 +58,11 @@ class EncoderDecoder(Network):
         bias = model.final_logits_bias[0] if hasattr(model, "final_logits_bias") else head.bias
         self.head = kernels.linear(Weight(head.weight.data, format).as_head().for_kernels(kernels.device), bias)
         self.vocab_size, self.hidden_size = self.head.out_features, self.head.in_features
-        ours = needs_kernels(kernels.device, kernels.dtype, format)
-        self.weight_bytes = speed_up(model, kernels if ours else None, format, keep=head) + self.head.nbytes
+        ours = kernels if needs_kernels(kernels.device, format) else None
+        self.weight_bytes = speed_up(model, ours, format, keep=head) + self.head.nbytes
         own = model(input_ids=self._row(_TRIAL_PROMPT), decoder_input_ids=self._row(opening + _TRIAL_REPLY))
         head.forward = self._keep_states  # type: ignore[method-assign, assignment]
-        self._token_bytes = self._try(
-            own.logits[0, -1].float(), 0.1 if ours or kernels.dtype != torch.float32 else 2e-3
-        )
+        self._token_bytes = self._try(own.logits[0, -1].float(), trial_tolerance(kernels.dtype, format))
 
     def _try(self, expected: Tensor, tolerance: float) -> int:
         """Compare a short reply's logits with the model's own. Returns what a token of its prompt takes in memory."""

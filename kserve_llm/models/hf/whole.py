@@ -37,20 +37,21 @@ def read_whole(
     return model.eval().requires_grad_(False)
 
 
-def needs_kernels(device: torch.device, dtype: torch.dtype, format: Format) -> bool:
-    """torch's own matmul is as quick as ours, but for quantized weights and for 16-bit ones on a CPU."""
-    return format is not FLOAT or (device.type == "cpu" and dtype != torch.float32)
+def needs_kernels(device: torch.device, format: Format) -> bool:
+    """On a GPU, torch's own matmul is as quick as ours, but for quantized weights."""
+    return device.type == "cpu" or format is not FLOAT
+
+
+def trial_tolerance(dtype: torch.dtype, format: Format) -> float:
+    """How far a start-up trial may be from the model's own result, as a share of that."""
+    return 2e-3 if dtype == torch.float32 and format is FLOAT else 0.1
 
 
 def speed_up(model: Any, kernels: Kernels | None, format: Format, keep: nn.Module | None = None) -> int:
     """Give its linear layers but `keep` to `kernels`, if there are any. Returns the bytes of all its weights."""
     on_cpu, nbytes = model.device.type == "cpu", 0
     for module in model.modules():
-        if type(module) is not nn.Linear or module is keep:
-            continue
-        if kernels is None and on_cpu:  # the layout that a CPU's matmul reads quickest for few rows
-            module.weight = nn.Parameter(module.weight.T.contiguous().T, requires_grad=False)
-        elif kernels is not None and module.weight.dtype == kernels.dtype:
+        if kernels and type(module) is nn.Linear and module is not keep and module.weight.dtype == kernels.dtype:
             # A classifier's few outputs cost nothing, and decide the answer.
             weight = Weight(module.weight.data, format if module.out_features >= 64 else FLOAT)
             linear = kernels.linear(weight.for_kernels(kernels.device), module.bias)

@@ -34,7 +34,7 @@ class PoolingModel:
     """Gives one vector for each text. It keeps nothing between passes."""
 
     def __init__(self, model: Any, head: EmbeddingHead | None, path: str, tolerance: float) -> None:
-        """Without `head`, the model is a classifier and has its own. `path` is the value of --model_path."""
+        """Without `head`, the model is a classifier and has its own. `path` is as in --model_path."""
         self._model, self._head, self._body = model, head, model.base_model
         arguments = inspect.signature(self._body.forward).parameters
         self._takes_types = "token_type_ids" in arguments and getattr(model.config, "type_vocab_size", 0) > 1
@@ -50,7 +50,7 @@ class PoolingModel:
         self.width: int = expected.shape[1]
         if path != "fallback":
             self._try_packing(trial, expected, tolerance, required=path == "packed")
-        self.path = "packed" if self._packed else "fallback"
+        self.path = path if path == "fused" else "packed" if self._packed else "fallback"
 
     def _try_packing(self, trial: list[Job], expected: Tensor, tolerance: float, required: bool) -> None:
         try:

@@ -18,7 +18,8 @@ from kserve_llm.models.hf.wrapped import Unsupported
 _NAME = "kserve_llm_texts"
 _KNOWN_TENSORS = {"position_ids", "cache_position"}
 _QUERIES_AT_ONCE = 1024  # under a mask, which has a value for each query and key
-_starts: ContextVar[list[int]] = ContextVar("starts")  # text i owns the rows from starts[i] up to starts[i + 1]
+# While a packed pass runs: text i owns the rows from starts[i] up to starts[i + 1].
+text_starts: ContextVar[Sequence[int]] = ContextVar("text_starts", default=())
 
 
 def _mask(mask_function: Any, device: torch.device, dtype: torch.dtype, **_: Any) -> Tensor:
@@ -36,7 +37,7 @@ def _attend(
         raise Unsupported(f"its attention takes {min(extras, default='a cap or a mask of its own')}")
     sees, parts = attention_mask.sees, []
     common = {"scale": options.get("scaling"), "enable_gqa": key.shape[1] != query.shape[1]}
-    for start, end in pairwise(_starts.get()):
+    for start, end in pairwise(text_starts.get()):
         queries, keys, values = query[:, :, start:end], key[:, :, start:end], value[:, :, start:end]
         if sees in (bidirectional_mask_function, causal_mask_function):
             causal = sees is causal_mask_function
@@ -81,11 +82,11 @@ class PackedTexts:
     def __call__(self, texts: Sequence[Sequence[int]], inputs: dict[str, Tensor]) -> Any:
         """`inputs` hold the texts end to end."""
         positions = torch.from_numpy(np.concatenate([*map(self._positions, texts)]))[None].to(self._body.device)
-        token = _starts.set([0, *accumulate(map(len, texts))])
+        token = text_starts.set([0, *accumulate(map(len, texts))])
         try:
             return self._body(**inputs, position_ids=positions)
         finally:
-            _starts.reset(token)
+            text_starts.reset(token)
 
     def _positions(self, tokens: Sequence[int]) -> Any:
         if self._padding is None:

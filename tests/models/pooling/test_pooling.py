@@ -36,8 +36,11 @@ def states(model, text):
 @pytest.mark.parametrize(
     ("kind", "settings", "path", "last"),
     [
-        ("BertModel", {}, "packed", False),
-        ("XLMRobertaModel", {}, "packed", False),
+        ("BertModel", {}, "fused", False),
+        ("BertModel", {"hidden_act": "relu"}, "packed", False),
+        ("XLMRobertaModel", {}, "fused", False),
+        ("CamembertModel", {}, "fused", False),
+        ("ElectraModel", {"embedding_size": 16}, "fused", False),
         ("ModernBertModel", {"local_attention": 8, "cls_token_id": 1, "sep_token_id": 2}, "packed", False),
         ("Gemma3TextModel", GROUPED | {"use_bidirectional_attention": True, "sliding_window": 8}, "packed", False),
         ("Qwen3Model", GROUPED, "packed", True),
@@ -61,7 +64,8 @@ def test_a_model_with_no_head_is_an_embedder(tmp_path, kind, settings, path, las
 def test_a_classifier_is_packed_and_keeps_its_own_head(tmp_path, family, settings):
     model = save_model(tmp_path, f"{family}ForSequenceClassification", **settings)
     expected = torch.stack([states(model, text) for text in TEXTS])
-    torch.testing.assert_close(vectors(load(tmp_path, model_path="packed")), expected, atol=1e-4, rtol=1e-4)
+    for path in ("packed",) if family == "Qwen3" else ("packed", "fused"):
+        torch.testing.assert_close(vectors(load(tmp_path, model_path=path)), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_causal_checkpoint_follows_its_modules(tmp_path):
@@ -85,9 +89,14 @@ def test_narrow_weights_stay_close(tmp_path, settings):
     assert torch.cosine_similarity(vectors(wide), vectors(narrow)).min() > 0.995
 
 
-def test_batch_invariant_gives_the_same_bits(tmp_path):
-    save_model(tmp_path, "BertModel")
-    engine = load(tmp_path, batch_invariant=True)
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("BertModel", {}), ("BertForSequenceClassification", {}), ("Qwen3Model", {"batch_invariant": True})],
+)
+def test_the_same_bits_alone_or_together(tmp_path, kind, settings):
+    save_model(tmp_path, kind, **GROUPED)
+    engine = load(tmp_path, **settings)
+    assert engine.info.batch_invariant
     assert torch.equal(vectors(engine), torch.cat([vectors(engine, [text]) for text in TEXTS]))
 
 
@@ -104,6 +113,7 @@ def test_batch_invariant_gives_the_same_bits(tmp_path):
         ("BertModel", {"adapter_dir": "."}, "Serving adapters is for text generation"),
         ("BertModel", {"return_probabilities": True}, "are for classifiers"),
         ("BertModel", {"max_model_len": 65}, "at most the model's 64"),
+        ("MPNetModel", {"model_path": "fused"}, "--model_path fused cannot run MPNetModel: its layers are not"),
         ("MPNetModel", {"model_path": "packed"}, "--model_path packed cannot run MPNetModel"),
     ],
 )

@@ -9,6 +9,7 @@
 #include <new>
 
 #include "ops/attention.h"
+#include "ops/encoder.h"
 #include "ops/experts.h"
 #include "ops/groups.h"
 #include "ops/linear.h"
@@ -32,7 +33,7 @@ struct Operations {
 
 // In the order of `Op` in native.py.
 using Tape = Operations<Pack, Unpack, Linear, LowRank, RmsNorm, Rope, GatedActivation, WriteCache, Attention,
-                        GroupedLinear, GroupedUnpack, Convolve, Scan, Route, Experts>;
+                        GroupedLinear, GroupedUnpack, Convolve, Scan, Route, Experts, LayerNorm, Gelu, TextAttention>;
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
