@@ -22,7 +22,9 @@ class Rank:
     def check(self, model: Architecture) -> None:
         flag = f"--tensor_parallel_size {self.count}"
         sizes = {"num_attention_heads": model.heads, model.family.mlp_size: model.mlp_size}
-        sizes |= {"experts' width": model.experts.width if model.experts else 0, "shared width": model.shared_width}
+        if model.experts and (routing := model.family.routing):
+            sizes[routing.width] = model.experts.width
+            sizes.setdefault(" times ".join(routing.shared_width), model.shared_width)
         for name, size in sizes.items():
             if size % self.count:
                 raise StartupError(f"{flag} does not divide the model's {name}, {size}")

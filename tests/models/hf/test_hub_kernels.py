@@ -1,17 +1,15 @@
 """Kernels from the hub are remote code. Nothing here reaches the hub: its downloads are replaced by a recorder."""
 
-from pathlib import Path
 from unittest import mock
 
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel
 from transformers.integrations import hub_kernels as theirs
 
 from kserve_llm.errors import StartupError
 from kserve_llm.models.hf import hub_kernels
 from tests.models.hf.test_general import edit_config
+from tests.support.checkpoints.quantized import save_mxfp4
 from tests.support.pretend import pretend_gpu
 from tests.support.runner import load, random_prompts, runner_logprobs
 from tests.support.tiny import save_tiny_model
@@ -57,15 +55,7 @@ def test_a_quantizer_that_needs_the_hub_is_refused_with_the_flags_name(tmp_path,
 
 
 def test_mxfp4_is_widened_in_place_of_its_kernel(tmp_path, downloads, caplog):
-    folder = save_tiny_model(tmp_path, "gpt_oss", num_local_experts=4, num_experts_per_tok=2, head_dim=16)
-    file = Path(folder, "model.safetensors")
-    weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
-    for name in [name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
-        experts, inputs, outputs = weights.pop(name).shape
-        weights[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-        weights[f"{name}_scales"] = torch.full((experts, outputs, inputs // 32), 121, dtype=torch.uint8)
-    save_file(weights, file)
-    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+    folder, _ = save_mxfp4(tmp_path)
     with pretend_gpu():
         (logprobs,) = runner_logprobs(load(folder, model_path="packed", **ON_A_GPU), random_prompts([9]))
     assert logprobs.isfinite().all()

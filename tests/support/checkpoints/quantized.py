@@ -177,3 +177,22 @@ def save_quantized(folder, kind, family="llama", **settings):
     shutil.copytree(save_family(wide, family, **SHAPE | settings), small)
     WRITERS[kind](small, wide)
     return small, wide
+
+
+def save_mxfp4(folder):
+    """The same for gpt-oss, with random codes. transformers widens them."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    small, wide, stored, widened = Path(folder, "quantized"), Path(folder, "widened"), {}, {}
+    shutil.copytree(save_family(wide, "gpt-oss"), small)
+    draw = partial(torch.randint, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    for name, stack in load_file(wide / "model.safetensors").items():
+        if stack.ndim == 3:
+            grid = len(stack), stack.shape[2], stack.shape[1] // 32
+            blocks, scales = draw(256, (*grid, 16)), draw(120, 124, grid)
+            stored |= {name: None, f"{name}_blocks": blocks, f"{name}_scales": scales}
+            widened[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    edit_weights(small, lambda weights: weights | stored)
+    edit_weights(wide, lambda weights: weights | widened)
+    edit_scheme(small, quant_method="mxfp4")
+    return small, wide
