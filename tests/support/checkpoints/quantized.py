@@ -179,12 +179,12 @@ def save_quantized(folder, kind, family="llama", **settings):
     return small, wide
 
 
-def save_mxfp4(folder):
+def save_mxfp4(folder, **settings):
     """The same for gpt-oss, with random codes. transformers widens them."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     small, wide, stored, widened = Path(folder, "quantized"), Path(folder, "widened"), {}, {}
-    shutil.copytree(save_family(wide, "gpt-oss"), small)
+    shutil.copytree(save_family(wide, "gpt-oss", **settings), small)
     draw = partial(torch.randint, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     for name, stack in load_file(wide / "model.safetensors").items():
         if stack.ndim == 3:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from kserve_llm.kernels.groups import GroupedWeight
+from kserve_llm.models.weights.mxfp4 import from_mxfp4
 
 _WEIGHTS_AT_ONCE = 2**20  # so that unpacked codes stay in the processor's cache
 _IQ4_LEVELS = (torch.tensor(gguf.quants.IQ4_NL.kvalues) + 128).byte()
@@ -129,6 +130,11 @@ def _iq4_xs(blocks: Tensor) -> GroupedWeight:
     return GroupedWeight.pack(_IQ4_LEVELS[_fields(levels, 4, 16).int()], 8, 32, _halves(d), zero=128, sub_scales=subs)
 
 
+def _mxfp4(blocks: Tensor) -> GroupedWeight:
+    exponents, nibbles = blocks.split([1, 16], dim=2)
+    return from_mxfp4(_fields(nibbles, 4, 16), exponents.flatten(1))
+
+
 def _from_values(type: str, bits: int, group: int, blocks: Tensor) -> GroupedWeight:
     """For the types that look their values up in tables, which the gguf package has.
 
@@ -157,7 +163,6 @@ _TABLES = {  # the bits that a type's codes need, and how many of them share a s
     "IQ3_S": (5, 32),
     "TQ1_0": (4, 256),
     "TQ2_0": (4, 256),
-    "MXFP4": (5, 32),
     "NVFP4": (5, 16),
 }
 READERS: dict[str, Callable[[Tensor], GroupedWeight]] = {
@@ -173,5 +178,6 @@ READERS: dict[str, Callable[[Tensor], GroupedWeight]] = {
     "Q6_K": _q6_k,
     "IQ4_NL": _iq4_nl,
     "IQ4_XS": _iq4_xs,
+    "MXFP4": _mxfp4,
     **{type: partial(_from_values, type, *layout) for type, layout in _TABLES.items()},
 }

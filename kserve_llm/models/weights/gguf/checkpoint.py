@@ -1,5 +1,6 @@
 """A GGUF file's tensors, under transformers' names and in its order, so that adapters and sharding need not know."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
@@ -12,8 +13,10 @@ from kserve_llm.errors import StartupError, excerpt
 from kserve_llm.kernels.weight import Format, Matrix, Weight
 from kserve_llm.models.fused.families import Architecture
 from kserve_llm.models.weights.checkpoint import Checkpoint
-from kserve_llm.models.weights.gguf.config import ROPE_TENSORS, conversion_of
-from kserve_llm.models.weights.gguf.tensors import FLOATS, check_type, held_bytes, read_floats, read_tensor
+from kserve_llm.models.weights.gguf.config import ROPE_TENSORS, Conversion, conversion_of
+from kserve_llm.models.weights.gguf.experts import expert_names, unstacked
+from kserve_llm.models.weights.gguf.metadata import Metadata
+from kserve_llm.models.weights.gguf.tensors import FLOATS, check_type, held_bytes, read_floats, read_tensor, some_rows
 from kserve_llm.storage.gguf import TensorInfo, read_header
 
 _PROJECTIONS = {
@@ -35,9 +38,14 @@ class GGUFCheckpoint(Checkpoint):
     def __init__(self, path: Path, hf_config: Any, format: Format) -> None:
         super().__init__([], format)
         header = read_header(path)
-        self._path, self._tensors, self._model = path, header.tensors, Architecture(hf_config)
-        self._interleaved = conversion_of(path, header).interleaved
-        self._names = _stored_names(self._model)
+        self._path, self._model, conversion = path, Architecture(hf_config), conversion_of(path, header)
+        # The layers past the model's own only guess at later tokens.
+        extra = range(self._model.depth, Metadata(path, header).count("block_count"))
+        unused = tuple(f"blk.{index}." for index in extra)
+        self._tensors = {name: info for name, info in header.tensors.items() if not name.startswith(unused)}
+        if self._model.experts:
+            self._tensors = unstacked(self._tensors, self._model.experts.count)
+        self._interleaved, self._names = conversion.interleaved, _stored_names(self._model, conversion)
         self.file_bytes = sum(info.nbytes for info in self._tensors.values())
         self.quantization = None if header.main_type in FLOATS else f"GGUF {header.main_type}"
         if len(self._model.family.qkv) > 1:
@@ -102,31 +110,39 @@ class GGUFCheckpoint(Checkpoint):
         heights = [heads * model.head_dim for heads in (model.heads, model.kv_heads, model.kv_heads)]
         info = self._shaped(name, sum(heights), *self._tensors[name].shape[1:])
         del self._tensors[name]
-        row = info.nbytes // sum(heights)
         for letter, first, height in zip("qkv", accumulate(heights, initial=0), heights, strict=False):
-            part = info._replace(offset=info.offset + first * row, nbytes=height * row, shape=(height, *info.shape[1:]))
-            self._tensors[name.replace("qkv", letter)] = part
+            self._tensors[name.replace("qkv", letter)] = some_rows(info, first, height)
 
 
-def _stored_names(model: Architecture) -> dict[str, str]:
+def _stored_names(model: Architecture, conversion: Conversion) -> dict[str, str]:
     """GGUF's name for each tensor that the decoder reads."""
     family = model.family
-    norms = {
-        **dict(zip(family.input_norms, ("attn_norm", "ffn_norm"), strict=True)),
-        **dict(zip(family.output_norms, ("post_attention_norm", "post_ffw_norm"), strict=False)),
-        **{f"self_attn.{norm}": f"attn_{norm}" for norm in family.head_norms},
-    }
-    layer = {f"{module}.weight": f"{stored}.weight" for module, stored in norms.items()}
-    for parent, modules, bias in (
-        ("self_attn", family.qkv, family.qkv_bias),
-        ("self_attn", ("o_proj",), family.output_bias),
-        ("mlp", (*family.gate_up, "down_proj"), family.mlp_bias),
-    ):
+
+    def linear(modules: dict[str, str], bias: str | bool) -> dict[str, str]:
         parts = ("weight", "bias") if model.setting(bias) else ("weight",)
-        layer |= {f"{parent}.{name}.{part}": f"{_PROJECTIONS[name]}.{part}" for name in modules for part in parts}
-    return {
-        "model.embed_tokens.weight": "token_embd.weight",
-        "model.norm.weight": "output_norm.weight",
-        "lm_head.weight": "output.weight",
-        **{f"model.layers.{at}.{name}": f"blk.{at}.{layer[name]}" for at in range(model.depth) for name in layer},
+        return {f"{name}.{part}": f"{stored}.{part}" for name, stored in modules.items() for part in parts}
+
+    def projections(parent: str, names: Sequence[str], bias: str | bool, ending: str = "") -> dict[str, str]:
+        return linear({f"{parent}.{name}": _PROJECTIONS[name] + ending for name in names}, bias)
+
+    norms = {
+        **dict(zip(family.input_norms, ("attn_norm", conversion.second_norm), strict=True)),
+        **dict(zip(family.output_norms, ("post_attention_norm", "post_ffw_norm"), strict=False)),
     }
+    attention = {
+        **linear({f"self_attn.{norm}": f"attn_{norm}" for norm in model.head_norms}, False),
+        **projections("self_attn", family.qkv, family.qkv_bias),
+        **projections("self_attn", ("o_proj",), family.output_bias),
+        **({"self_attn.sinks": "attn_sinks.weight"} if family.sinks else {}),
+    }
+    gated = (*family.gate_up, family.down)
+    parts = {"attention": attention, "gated_mlp": projections(family.mlp, gated, family.mlp_bias)}
+    if family.routing and model.experts:
+        parts["experts"] = expert_names(family.routing, model.experts.count)
+        if family.routing.shared and model.shared_width:
+            parts["experts"] |= projections(family.routing.shared, gated, family.mlp_bias, "_shexp")
+    names = {"model.embed_tokens.weight": "token_embd.weight", "model.norm.weight": "output_norm.weight"}
+    for at, (mixer, feed_forward) in enumerate(model.parts):
+        layer = linear(norms, False) | parts[mixer] | parts[feed_forward]
+        names |= {f"model.layers.{at}.{name}": f"blk.{at}.{stored}" for name, stored in layer.items()}
+    return names | {"lm_head.weight": "output.weight"}

@@ -1,6 +1,7 @@
 """A GGUF file's metadata as transformers' config. What the format leaves unsaid is filled in as llama.cpp does it."""
 
 import math
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +10,9 @@ import torch
 from transformers import AutoConfig
 
 from kserve_llm.errors import StartupError, excerpt
+from kserve_llm.models.fused.families import FAMILIES
+from kserve_llm.models.weights.gguf.experts import expert_settings
+from kserve_llm.models.weights.gguf.metadata import Metadata
 from kserve_llm.models.weights.gguf.tensors import FLOATS, read_floats
 from kserve_llm.storage.gguf import Header, read_header
 from kserve_llm.storage.model import one_line
@@ -22,14 +26,19 @@ class Conversion(NamedTuple):
     interleaved: bool = False  # queries and keys are reordered, for RoPE on adjacent pairs
     window_period: int = 1  # every layer has a sliding window but the last of each so many
     wide_query_depth: int | None = None  # the 27B models, known by their depth, scale queries by hidden size / heads
+    second_norm: str = "ffn_norm"  # before the feed-forward
 
 
 _LLAMA = Conversion("llama", "LlamaForCausalLM", interleaved=True)
+_MIXTRAL = Conversion("mixtral", "MixtralForCausalLM", interleaved=True)  # stored as a Llama with experts
 CONVERSIONS = {  # by general.architecture
     "llama": _LLAMA,  # Mistral too
     "mistral3": _LLAMA,
     "qwen2": Conversion("qwen2", "Qwen2ForCausalLM"),
     "qwen3": Conversion("qwen3", "Qwen3ForCausalLM"),
+    "qwen3moe": Conversion("qwen3_moe", "Qwen3MoeForCausalLM"),
+    "gpt-oss": Conversion("gpt_oss", "GptOssForCausalLM", window_period=2, second_norm="post_attention_norm"),
+    "glm4moe": Conversion("glm4_moe", "Glm4MoeForCausalLM", second_norm="post_attention_norm"),
     "smollm3": Conversion("smollm3", "SmolLM3ForCausalLM", interleaved=True),
     "granite": Conversion("granite", "GraniteForCausalLM", interleaved=True),
     "phi3": Conversion("phi3", "Phi3ForCausalLM"),
@@ -39,21 +48,20 @@ CONVERSIONS = {  # by general.architecture
 }
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 _UNSERVED = {  # settings that make a model something else when they are not zero
-    "expert_count": "is a mixture of experts",
     "pooling_type": "is an embedding model",
     "attention.temperature_scale": "scales its attention by position",
     "rope.scaling.yarn_log_multiplier": "has a variant of YaRN",
 }
+_ALWAYS_WIDE = re.compile(r"\.bias$|ffn_gate_inp")
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
     name: name for name in ("top_k", "top_p", "min_p")
 }
-_REQUIRED: Any = object()
 
 
 def read_config(path: Path) -> Any:
     header = read_header(path)
     conversion = conversion_of(path, header)
-    settings = _Metadata(path, header).settings(conversion)
+    settings = _Settings(path, header).settings(conversion)
     try:
         return AutoConfig.for_model(conversion.model_type, architectures=[conversion.name], **settings)
     except Exception as error:  # each model validates in its own way
@@ -76,7 +84,8 @@ def conversion_of(path: Path, header: Header) -> Conversion:
             f"{path} is of the architecture {excerpt(architecture)}, and GGUF is served only for "
             f"{', '.join(CONVERSIONS)}: take the model's safetensors"
         )
-    return CONVERSIONS[str(architecture)]
+    conversion = CONVERSIONS[str(architecture)]
+    return _MIXTRAL if conversion is _LLAMA and header.metadata.get(f"{architecture}.expert_count") else conversion
 
 
 def _decimal(value: Any) -> Any:
@@ -84,149 +93,122 @@ def _decimal(value: Any) -> Any:
     return float(f"{value:.7g}") if isinstance(value, float) else value
 
 
-class _Metadata:
-    """The keys under a file's architecture, each checked as it is read."""
-
-    def __init__(self, path: Path, header: Header) -> None:
-        self._path, self._tensors = path, header.tensors
-        self._prefix = prefix = f"{header.metadata['general.architecture']}."
-        self._stated = {key[len(prefix) :]: value for key, value in header.metadata.items() if key.startswith(prefix)}
+class _Settings(Metadata):
+    """The keys that make up a config."""
 
     def settings(self, conversion: Conversion) -> dict[str, Any]:
         for key, what in _UNSERVED.items():
-            if self._stated.get(key):
-                raise StartupError(f"{self._path} {what} ({self._prefix}{key}), which is not served from GGUF")
-        if self._stated.get("attention.causal") is False:
-            raise StartupError(f"{self._path} is not a causal language model, and only those are served")
-        if "token_embd.weight" not in self._tensors:
-            raise StartupError(f"the weights are incomplete: {self._path} has no token_embd.weight")
-        hidden, heads, depth = map(self._count, ("embedding_length", "attention.head_count", "block_count"))
-        if depth > len(self._tensors):
-            raise StartupError(f"{self._path} is damaged: it states {depth:,} layers, but has fewer tensors")
-        head_dim = self._count("attention.key_length", hidden // heads)
-        biased = {name.split(".")[-2].partition("_")[0] for name in self._tensors if name.endswith(".bias")}
+            if self.stated.get(key):
+                raise StartupError(f"{self.path} {what} ({self.prefix}{key}), which is not served from GGUF")
+        if self.stated.get("attention.causal") is False:
+            raise StartupError(f"{self.path} is not a causal language model, and only those are served")
+        if "token_embd.weight" not in self.tensors:
+            raise StartupError(f"the weights are incomplete: {self.path} has no token_embd.weight")
+        hidden, heads, depth = map(self.count, ("embedding_length", "attention.head_count", "block_count"))
+        depth -= min(depth - 1, self.count("nextn_predict_layers", 0))  # which only guess at later tokens
+        if depth > len(self.tensors):
+            raise StartupError(f"{self.path} is damaged: it states {depth:,} layers, but has fewer tensors")
+        head_dim = self.count("attention.key_length", hidden // heads)
+        biased = {name.split(".")[-2].partition("_")[0] for name in self.tensors if name.endswith(".bias")}
         settings = {
-            "vocab_size": self._tensors["token_embd.weight"].shape[0],
+            "vocab_size": self.tensors["token_embd.weight"].shape[0],
             "hidden_size": hidden,
-            "intermediate_size": self._count("feed_forward_length"),
+            "intermediate_size": self.count("feed_forward_length"),
             "num_hidden_layers": depth,
             "num_attention_heads": heads,
-            "num_key_value_heads": self._count("attention.head_count_kv", heads),
+            "num_key_value_heads": self.count("attention.head_count_kv", heads),
             "head_dim": head_dim,
-            "max_position_embeddings": self._count("context_length"),
-            "rms_norm_eps": self._number("attention.layer_norm_rms_epsilon"),
-            "tie_word_embeddings": "output.weight" not in self._tensors,
+            "max_position_embeddings": self.count("context_length"),
+            "rms_norm_eps": self.number("attention.layer_norm_rms_epsilon"),
+            "tie_word_embeddings": "output.weight" not in self.tensors,
             "attention_bias": "attn" in biased,
             "mlp_bias": "ffn" in biased,
             "rope_parameters": self._rope(head_dim),
             "dtype": self._dtype(),
             **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),  # a class's defaults are one model's
         }
-        if ROPE_TENSORS[0] in self._tensors:
-            settings["rope_freqs"] = self._divisors(ROPE_TENSORS[0], self._count("rope.dimension_count", head_dim))
+        if ROPE_TENSORS[0] in self.tensors:
+            settings["rope_freqs"] = self._divisors(ROPE_TENSORS[0], self.count("rope.dimension_count", head_dim))
+        settings |= expert_settings(self, FAMILIES[conversion.model_type].routing)
         return settings | self._quirks(conversion, settings)
 
     def _quirks(self, conversion: Conversion, settings: dict[str, Any]) -> dict[str, Any]:
         depth, rope, kind = settings["num_hidden_layers"], settings["rope_parameters"], conversion.model_type
-        window = self._count("attention.sliding_window", 4096 if kind == "gemma2" else None)
+        window = self.count("attention.sliding_window", 4096 if kind == "gemma2" else None)
         if kind == "smollm3":
-            return {"no_rope_layers": [int(rotates) for rotates in self._pattern("attention.rope_pattern", 4, depth)]}
+            return {"no_rope_layers": [int(rotates) for rotates in self.pattern("attention.rope_pattern", 4, depth)]}
         if kind == "granite":
-            if self._stated.get("rope.scaling.finetuned") is False:  # the converter's switch for RoPE
-                raise StartupError(f"{self._path} is a Granite without RoPE, which is not served from GGUF")
+            if self.stated.get("rope.scaling.finetuned") is False:  # the converter's switch for RoPE
+                raise StartupError(f"{self.path} is a Granite without RoPE, which is not served from GGUF")
             return {
-                "embedding_multiplier": self._number("embedding_scale", 1.0),
-                "attention_multiplier": self._number("attention.scale", settings["head_dim"] ** -0.5),
-                "residual_multiplier": self._number("residual_scale", 1.0),
-                "logits_scaling": self._number("logit_scale"),
+                "embedding_multiplier": self.number("embedding_scale", 1.0),
+                "attention_multiplier": self.number("attention.scale", settings["head_dim"] ** -0.5),
+                "residual_multiplier": self.number("residual_scale", 1.0),
+                "logits_scaling": self.number("logit_scale"),
             }
         if kind == "phi3":
-            original = self._count("rope.scaling.original_context_length", settings["max_position_embeddings"])
+            original = self.count("rope.scaling.original_context_length", settings["max_position_embeddings"])
             return {"sliding_window": window, "original_max_position_embeddings": original}
-        if kind not in ("gemma2", "gemma3_text"):
+        if kind == "glm4_moe":  # whose class would rotate half of a head, unless it is told
+            rope.setdefault("partial_rotary_factor", 1.0)
+            return {"use_qk_norm": "blk.0.attn_q_norm.weight" in self.tensors}
+        if conversion.window_period == 1:
             return {}
-        slides = self._pattern("attention.sliding_window_pattern", conversion.window_period, depth)
+        slides = self.pattern("attention.sliding_window_pattern", conversion.window_period, depth)
+        layer_types = ["sliding_attention" if window and each else "full_attention" for each in slides]
+        if kind == "gpt_oss":
+            return {"sliding_window": window, "layer_types": layer_types}
         wide = settings["hidden_size"] // settings["num_attention_heads"]
         quirks = {
             "sliding_window": window,
-            "layer_types": ["sliding_attention" if window and each else "full_attention" for each in slides],
+            "layer_types": layer_types,
             "query_pre_attn_scalar": wide if depth == conversion.wide_query_depth else settings["head_dim"],
-            "attn_logit_softcapping": self._number("attn_logit_softcapping", 50.0 if kind == "gemma2" else None),
-            "final_logit_softcapping": self._number("final_logit_softcapping", 30.0 if kind == "gemma2" else None),
+            "attn_logit_softcapping": self.number("attn_logit_softcapping", 50.0 if kind == "gemma2" else None),
+            "final_logit_softcapping": self.number("final_logit_softcapping", 30.0 if kind == "gemma2" else None),
         }
         if kind == "gemma3_text":
-            local = {"rope_type": "default", "rope_theta": self._number("rope.freq_base_swa", 10_000.0)}
+            local = {"rope_type": "default", "rope_theta": self.number("rope.freq_base_swa", 10_000.0)}
             quirks["rope_parameters"] = {"full_attention": rope, "sliding_attention": local}
         return quirks
 
     def _rope(self, head_dim: int) -> dict[str, Any]:
-        width, context = self._count("rope.dimension_count", head_dim), self._count("context_length")
-        rope = {"rope_type": "default", "rope_theta": self._number("rope.freq_base", 10_000.0)}
+        width, context = self.count("rope.dimension_count", head_dim), self.count("context_length")
+        rope = {"rope_type": "default", "rope_theta": self.number("rope.freq_base", 10_000.0)}
         if width > head_dim:
-            raise StartupError(f"{self._path} is damaged: RoPE covers {width} of a head's {head_dim} features")
+            raise StartupError(f"{self.path} is damaged: RoPE covers {width} of a head's {head_dim} features")
         if width < head_dim:  # transformers rounds the product down
             rope["partial_rotary_factor"] = (width + 0.5) / head_dim
-        original = {"original_max_position_embeddings": self._count("rope.scaling.original_context_length", context)}
-        if self._tensors.keys() & ROPE_TENSORS[1:]:
+        original = {"original_max_position_embeddings": self.count("rope.scaling.original_context_length", context)}
+        if self.tensors.keys() & ROPE_TENSORS[1:]:
             short, long = (self._divisors(name, width) for name in ROPE_TENSORS[1:])
-            scale = self._number("rope.scaling.attn_factor", 1.0)
+            scale = self.number("rope.scaling.attn_factor", 1.0)
             factors = {"short_factor": short, "long_factor": long, "attention_factor": scale}
             return rope | original | factors | {"rope_type": "longrope"}
-        kind = self._stated.get("rope.scaling.type", "linear")
-        factor = self._number("rope.scaling.factor", self._number("rope.scale_linear", 1.0))
+        kind = self.stated.get("rope.scaling.type", "linear")
+        factor = self.number("rope.scaling.factor", self.number("rope.scale_linear", 1.0))
         if kind not in ("none", "linear", "yarn"):
-            raise StartupError(f"{self._path} has the RoPE scaling {excerpt(kind)}, but no factors for it")
+            raise StartupError(f"{self.path} has the RoPE scaling {excerpt(kind)}, but no factors for it")
         if kind == "none" or factor == 1:
             return rope
         rope |= {"rope_type": kind, "factor": factor}
         if kind == "yarn":
-            rope |= original | {"truncate": bool(self._stated.get("rope.scaling.yarn_truncate", True))}
-            rope["beta_fast"] = self._number("rope.scaling.yarn_beta_fast", 32.0)
-            rope["beta_slow"] = self._number("rope.scaling.yarn_beta_slow", 1.0)
-            rope["attention_factor"] = (1 + 0.1 * math.log(factor)) * self._number("rope.scaling.attn_factor", 1.0)
+            rope |= original | {"truncate": bool(self.stated.get("rope.scaling.yarn_truncate", True))}
+            rope["beta_fast"] = self.number("rope.scaling.yarn_beta_fast", 32.0)
+            rope["beta_slow"] = self.number("rope.scaling.yarn_beta_slow", 1.0)
+            rope["attention_factor"] = (1 + 0.1 * math.log(factor)) * self.number("rope.scaling.attn_factor", 1.0)
         return rope
 
     def _divisors(self, name: str, width: int) -> list[float]:
         """A number for each of RoPE's frequencies."""
-        info = self._tensors.get(name)
+        info = self.tensors.get(name)
         if info is None or info.shape != (width // 2,) or (divisors := read_floats(name, info)).min() <= 0:
-            raise StartupError(f"{self._path} is damaged: {name} must hold {width // 2} positive numbers")
+            raise StartupError(f"{self.path} is damaged: {name} must hold {width // 2} positive numbers")
         return divisors.tolist()
 
     def _dtype(self) -> torch.dtype:
-        """That of most unquantized matrices. Norms are always float32, so they do not count."""
+        """That of most unquantized matrices. Norms, biases and routers are always float32, so they do not count."""
         counts = Counter[torch.dtype]()
-        for tensor in self._tensors.values():
-            if len(tensor.shape) == 2 and tensor.type in FLOATS:
+        for name, tensor in self.tensors.items():
+            if len(tensor.shape) > 1 and tensor.type in FLOATS and not _ALWAYS_WIDE.search(name):
                 counts[FLOATS[tensor.type]] += math.prod(tensor.shape)
         return max(counts, key=counts.__getitem__, default=torch.bfloat16)
-
-    def _pattern(self, key: str, period: int, depth: int) -> list[bool]:
-        """A flag for each layer, from a list, or from a period whose last layer alone is false."""
-        stated = self._stated.get(key, period)
-        if isinstance(stated, list) and len(stated) == depth:
-            return [bool(flag) for flag in stated]
-        if type(stated) is not int:
-            raise self._invalid(key, f"a period or {depth} flags")
-        return [not stated or (index + 1) % stated != 0 for index in range(depth)]
-
-    def _count(self, key: str, default: Any = _REQUIRED) -> Any:
-        return self._positive(key, default, (int,), "a positive integer, the same for every layer")
-
-    def _number(self, key: str, default: Any = _REQUIRED) -> Any:
-        value = self._positive(key, default, (int, float), "a positive number")
-        return None if value is None else float(value)
-
-    def _positive(self, key: str, default: Any, types: tuple[type, ...], rule: str) -> Any:
-        """Converters write zero for a setting that a model does not have."""
-        value = self._stated.get(key)
-        if isinstance(value, list) and value and value.count(value[0]) == len(value):
-            value = value[0]
-        if not value and default is not _REQUIRED:
-            return default
-        if value is None or type(value) not in types or not 0 < value < 2**31:
-            raise self._invalid(key, rule)
-        return value
-
-    def _invalid(self, key: str, rule: str) -> StartupError:
-        return StartupError(f"{self._prefix}{key} in {self._path} must be {rule}, got {excerpt(self._stated.get(key))}")

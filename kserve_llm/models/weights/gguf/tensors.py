@@ -25,6 +25,12 @@ def held_bytes(info: TensorInfo) -> int:
     return math.prod(info.shape) * _bytes_of_256(info.type) // 256
 
 
+def some_rows(info: TensorInfo, first: int, count: int) -> TensorInfo:
+    """A range along the first axis."""
+    row = info.nbytes // info.shape[0]
+    return info._replace(offset=info.offset + first * row, nbytes=count * row, shape=(count, *info.shape[1:]))
+
+
 def read_tensor(name: str, info: TensorInfo) -> Tensor | GroupedWeight:
     """As a matrix, which for a vector has one row."""
     check_type(name, info)
