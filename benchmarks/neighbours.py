@@ -12,8 +12,6 @@ import contextlib
 import os
 import signal
 import statistics
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -21,6 +19,7 @@ from collections.abc import Iterator
 import psutil
 
 from benchmarks.support import load, servers
+from benchmarks.support.faults import busy_core
 from tests.support.server import SMOL, Server
 
 SETTINGS = {
@@ -30,15 +29,6 @@ SETTINGS = {
     "libgomp's": {"GOMP_SPINCOUNT": "300000"},
 }
 PERIOD = 0.1  # seconds, as Kubernetes sets a cgroup's
-
-
-@contextlib.contextmanager
-def busy_core(server: Server) -> Iterator[None]:
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
-        try:
-            yield
-        finally:
-            neighbour.kill()
 
 
 @contextlib.contextmanager
@@ -69,7 +59,11 @@ def quota(server: Server) -> Iterator[None]:
         thread.join()
 
 
-CONDITIONS = {"quiet": (contextlib.nullcontext, 1.05), "a busy core": (busy_core, 1.3), "a quota": (quota, 1.3)}
+CONDITIONS = {
+    "quiet": (contextlib.nullcontext, 1.05),
+    "a busy core": (lambda _: busy_core(), 1.3),
+    "a quota": (quota, 1.3),
+}
 
 
 def main() -> None:
