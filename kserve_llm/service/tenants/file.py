@@ -9,6 +9,12 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from kserve_llm.tenant import DEFAULT_TENANT, PRIORITY_RANGE, Tenant
 
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
+_ADVICE = {  # for a file that does not parse, by what it holds
+    "```": "remove the lines of backticks",
+    "//": "begin a comment with #",
+    "\t": "indent with spaces, not tabs",
+    "": "check its indents and brackets, and quote a value that begins with a symbol",
+}
 _Strings = Annotated[
     tuple[Annotated[str, Field(min_length=1)], ...],
     BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
@@ -79,13 +85,15 @@ def parse_tenants(text: str) -> dict[str, Tenant]:
 
 def _load(text: str) -> Any:
     try:
-        return yaml.load(text.expandtabs(), _Loader)  # YAML has no tabs in indents, but JSON may
+        # YAML has no tabs in indents, but JSON may. No-break spaces come with text from a web page.
+        return yaml.load(text.expandtabs().replace("\xa0", " "), _Loader)
     except _Unclear as error:
         raise ValueError(str(error)) from None
     except Exception as error:  # an explicit tag, such as !!int, raises whatever its type does
         mark = getattr(error, "problem_mark", None)
         place = f" in line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise ValueError(f"is not valid YAML or JSON{place}; quote a value that begins with a symbol") from None
+        advice = next(advice for sign, advice in _ADVICE.items() if sign in text)
+        raise ValueError(f"is not valid YAML or JSON{place}; {advice}") from None
 
 
 def _entry(name: str, settings: Any) -> _Entry:
