@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from kserve_llm.errors import InvalidRequest, Overloaded
-from kserve_llm.system.threads import Pool, SingleFlight
+from kserve_llm.system.threads import Pool, SingleFlight, Turns
 from kserve_llm.tenant import CALLER, Tenant
 
 
@@ -73,3 +73,20 @@ async def test_tenants_take_turns_on_a_pool():
     release.set()
     await asyncio.gather(*tasks)
     assert order.index("other") == 1
+
+
+async def test_a_tenant_that_fills_a_line_of_slow_work_delays_another_by_one_turn():
+    flights, turns, order = SingleFlight(20, "things may wait"), Turns(2), []
+
+    async def ask(tenant, key):
+        async def work():
+            async with turns.take():
+                order.append(tenant)
+                await asyncio.sleep(0)
+
+        CALLER.set(Tenant(tenant))
+        await flights.run(key, work)
+
+    asked = (ask(tenant, key) for key, tenant in enumerate(["flood"] * 21 + ["other"]))
+    outcomes = await asyncio.gather(*asked, return_exceptions=True)
+    assert (order.index("other"), type(outcomes[20]), outcomes[21]) == (2, Overloaded, None)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from kserve_llm.errors import InvalidRequest, RequestError
+from kserve_llm.tenant import CALLER
 from kserve_llm.types import AdapterLoaded, AdapterSpec, Command, DropAdapter, LoadAdapter
 
 
@@ -15,6 +16,7 @@ class Lease:
 
     def __init__(self, spec: AdapterSpec, name: str, estimate: int, end: Callable[["Lease"], None]) -> None:
         self.spec, self.key, self.name, self.estimate, self._end = spec, spec.key, name, estimate, end
+        self.tenant, self.turn = CALLER.get().name, 0
         self.ready: asyncio.Future[RequestError | None] = asyncio.get_running_loop().create_future()
 
     def release(self) -> None:
@@ -55,6 +57,9 @@ class Residency:
         if self._failure is not None:
             raise copy.copy(self._failure)
         lease = Lease(spec, name, min(estimate, self.max_bytes), self._release)
+        # Tenants take turns: it goes behind its own tenant's last, or else just behind the first in line.
+        own = (each.turn for each in self._waiting if each.tenant == lease.tenant)
+        lease.turn = 1 + max(own, default=min((each.turn for each in self._waiting), default=0))
         self._waiting[lease] = None
         try:
             self._advance()
@@ -110,11 +115,11 @@ class Residency:
         self._advance()
 
     def _advance(self) -> None:
-        """Loads start in order of arrival. What the first of them waits for gets no new leases, and so drains."""
+        """Loads start in turn. What the first of them waits for gets no new leases, and so drains."""
         for key in [key for key, each in self._residents.items() if each.unwanted and each.idle]:
             self._drop(key)
         draining = self._make_room(0, 0)  # an estimate may have been too low
-        for lease in [*self._waiting]:
+        for lease in sorted(self._waiting, key=lambda each: each.turn):
             if lease.key not in self._residents and not draining:
                 draining = self._make_room(1, lease.estimate)
                 if not draining:

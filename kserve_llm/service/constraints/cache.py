@@ -19,7 +19,7 @@ from kserve_llm.service.request import Constraint, Tool
 from kserve_llm.service.text.formats.plan import Enforcement, ReplyPlan
 from kserve_llm.system.hardware import return_freed_memory
 from kserve_llm.system.process import NO_THREADS, Child, frame, receive
-from kserve_llm.system.threads import SHARED, SingleFlight
+from kserve_llm.system.threads import SHARED, SingleFlight, Turns
 from kserve_llm.types import ModelInfo
 
 _CACHED_CHARACTERS = 32 * 2**20
@@ -27,7 +27,7 @@ _SMALLEST_ENTRY = _CACHED_CHARACTERS // 1024  # which bounds the number of gramm
 # A compile gets a short try first, and only then a long one, so that slow constraints wait only for each other.
 _SHORT_TRY = 0.5  # seconds
 _SHORT_TRIES, _LONG_TRIES = 4, 2  # at once
-_PENDING = 256  # distinct constraints that are compiling, or waiting to
+_PENDING = 256  # distinct constraints that are compiling, or waiting to, for each tenant
 
 
 class Constraints:
@@ -38,7 +38,7 @@ class Constraints:
         self._config, self._info, self._tokenizer, self._tokenizer_file = config, info, tokenizer, tokenizer_file
         self._cache = LRUCache[bytes, Enforcement](_CACHED_CHARACTERS, _size_in_cache)
         self._pending = SingleFlight[Enforcement](_PENDING, "constraints may wait to compile")
-        self._short_tries, self._long_tries = asyncio.Semaphore(_SHORT_TRIES), asyncio.Semaphore(_LONG_TRIES)
+        self._short_tries, self._long_tries = Turns(_SHORT_TRIES), Turns(_LONG_TRIES)
         self._starting = asyncio.Lock()
         self._process: Child | None = None
 
@@ -95,7 +95,7 @@ class Constraints:
     async def _try(self, arguments: object, wanted: Callable[[], bool]) -> Any:
         longest = self._config.constraint_timeout
         for slots, seconds in ((self._short_tries, min(longest, _SHORT_TRY)), (self._long_tries, longest)):
-            async with slots:
+            async with slots.take():
                 if not wanted():  # its clients have all left
                     break
                 with contextlib.suppress(TimeoutError):

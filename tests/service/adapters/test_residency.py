@@ -7,6 +7,7 @@ import pytest
 
 from kserve_llm.errors import InvalidRequest, Unavailable
 from kserve_llm.service.adapters.residency import Residency
+from kserve_llm.tenant import CALLER, Tenant
 from kserve_llm.types import AdapterLoaded, AdapterPart, AdapterSpec, LoadAdapter
 
 
@@ -176,3 +177,16 @@ async def test_an_overwritten_folder_fails_no_request_for_another_with_the_same_
     residency.on_loaded(AdapterLoaded("same", 10))
     outcomes = await asyncio.gather(*tasks, return_exceptions=True)
     assert [isinstance(each, InvalidRequest) for each in outcomes] == [True, False, True]
+
+
+async def test_tenants_take_turns_at_the_room_for_adapters():
+    bench, tasks = Bench(1), {}
+    held = await bench.hold("held")
+    for key in [*(f"flood {number}" for number in range(20)), "other"]:
+        CALLER.set(Tenant(key.split()[0]))
+        tasks[key] = await bench.ask(key)
+    held.release()
+    while bench.loading:
+        await bench.finish(key := bench.loading[0])
+        (await tasks.pop(key)).release()
+    assert (bench.loads.index("other"), tasks) == (3, {})
