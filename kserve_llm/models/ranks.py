@@ -21,17 +21,20 @@ class Rank:
 
     def check(self, model: Architecture) -> None:
         flag = f"--tensor_parallel_size {self.count}"
-        sizes = {"num_attention_heads": model.heads, model.family.mlp_size: model.mlp_size}
+        mlp_size = model.family.mlp_size if isinstance(model.family.mlp_size, str) else "feed-forward width"
+        sizes = {"num_attention_heads": model.heads, mlp_size: model.mlp_size}
         if model.experts and (routing := model.family.routing):
             sizes[routing.width] = model.experts.width
             sizes.setdefault(" times ".join(routing.shared_width), model.shared_width)
+        shared = {"num_key_value_heads": model.kv_heads}  # by other heads, so a rank may hold a copy
+        if model.recurrence:
+            sizes["recurrent heads"], shared["recurrent key heads"] = model.recurrence.heads, model.recurrence.key_heads
         for name, size in sizes.items():
             if size % self.count:
                 raise StartupError(f"{flag} does not divide the model's {name}, {size}")
-        if model.kv_heads % self.count and self.count % model.kv_heads:
-            raise StartupError(
-                f"{flag} neither divides the model's num_key_value_heads, {model.kv_heads}, nor is a multiple of it"
-            )
+        for name, size in shared.items():
+            if size % self.count and self.count % size:
+                raise StartupError(f"{flag} neither divides the model's {name}, {size}, nor is a multiple of it")
 
     def join(self, rendezvous: str, device: torch.device) -> None:
         """Meet the other ranks, through a file. They are all on this machine, so they listen on loopback alone."""

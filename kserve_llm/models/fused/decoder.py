@@ -13,12 +13,16 @@ from kserve_llm.models.fused.layers import Attention
 from kserve_llm.models.fused.paging import Paging
 from kserve_llm.models.fused.part import PagedMixer, Part
 from kserve_llm.models.fused.reader import LayerReader
+from kserve_llm.models.fused.recurrent import GatedDelta, Mamba2, ShortConvolution
 from kserve_llm.models.fused.sizer import Sizer
 from kserve_llm.models.network import Inputs, Network
 from kserve_llm.types import CacheGroup
 
 PARTS: dict[str, type[Part]] = {  # by the names that families give them
     "attention": Attention,
+    "gated_delta": GatedDelta,
+    "mamba2": Mamba2,
+    "short_convolution": ShortConvolution,
     "gated_mlp": GatedMLP,
     "experts": RoutedMLP,
 }
@@ -50,7 +54,7 @@ class Decoder(Network):
             self._parts += [PARTS[name](reader, index) for name in model.parts[index]]
             self._input_norms += [reader.norm(f"layers.{index}.{name}") for name in family.input_norms]
             self._output_norms += [reader.norm(f"layers.{index}.{name}") for name in family.output_norms]
-        self._input_norms.append(reader.norm("norm") / model.logit_divisor)  # the head's
+        self._input_norms.append(reader.norm(family.final_norm) / model.logit_divisor)  # the head's
         self._attentions = [part for part in self._parts if isinstance(part, PagedMixer)]
         self._paging = Paging([part.past for part in self._attentions], longest)
         for part, group in zip(self._attentions, self._paging.group_of, strict=True):

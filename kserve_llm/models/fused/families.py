@@ -7,9 +7,11 @@ from typing import Any, Literal
 
 from kserve_llm.kernels.base import Activation, AttentionSpec
 from kserve_llm.kernels.experts import ExpertsSpec
+from kserve_llm.models.fused import recurrence as recurrences
 from kserve_llm.models.fused import routing as routes
 from kserve_llm.models.fused.rope import NotFused, Rope, read_rope
 
+Computed = Callable[[Any], Any]  # from the config
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -24,16 +26,20 @@ class Family:
 
     parts: tuple[str, str] = ("attention", "gated_mlp")  # a layer's mixer and feed-forward, from `decoder.PARTS`
     mixers: Mapping[str, str] = field(default_factory=dict)  # for those `layer_types` that have another mixer
+    recurrence: Callable[[Any], recurrences.Recurrence] | None = None  # from the config: the shape of such mixers
     routing: routes.Routing | None = None  # which makes the feed-forward "experts"
     dense: Callable[[Any, int], bool] | None = None  # from the config: whether a layer has no experts after all
     body: str = "model"  # the module that holds the layers, in transformers
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # one name, where the checkpoint joins them
+    output: str = "o_proj"
     mlp: str = "mlp"
     gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
     down: str = "down_proj"
     input_norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")  # before each part
     output_norms: tuple[str, ...] = ()  # on what each part adds to the residual
     head_norms: tuple[str, ...] = ()  # on queries and keys
+    final_norm: str = "norm"
+    gated_attention: bool = False  # the projection of the queries also makes a gate for each head's result
     norm_offset: float = 0.0  # Gemma stores a norm's weight less one
     scales_embedding: bool = False
     multipliers: bool = False  # Granite's, on the embedding, attention's scores, each part's result and the logits
@@ -41,9 +47,10 @@ class Family:
     rope_by_layer_type: bool = False
     partial_rope: bool = False
     sinks: bool = False
-    # From here on, a string names the setting of config.json that holds the value.
-    activation: str = "hidden_act"
-    mlp_size: str = "intermediate_size"
+    # From here on, a string names the setting of config.json that holds the value, and a function computes it.
+    activation: str | Computed = "hidden_act"
+    norm_eps: str = "rms_norm_eps"
+    mlp_size: str | Computed = "intermediate_size"
     has_head_norms: str | bool = True
     qkv_bias: str | bool = False
     output_bias: str | bool = False
@@ -51,7 +58,7 @@ class Family:
     query_scalar: str | None = None  # in place of a head's width, in attention's scale
     soft_cap: str | None = None
     logit_cap: str | None = None
-    rope_layers: str | None = None  # whether each layer has RoPE
+    rope_layers: str | Computed | None = None  # whether each layer has RoPE
 
 
 _BIASED = Family(qkv_bias="attention_bias", output_bias="attention_bias")
@@ -65,6 +72,28 @@ _LATER_GEMMA = replace(
     query_scalar="query_pre_attn_scalar",
 )
 _GEMMA3 = replace(_LATER_GEMMA, head_norms=("q_norm", "k_norm"), rope_by_layer_type=True)
+_QWEN3_5 = replace(
+    _BIASED,
+    mixers={"linear_attention": "gated_delta"},
+    recurrence=recurrences.gated_delta,
+    head_norms=("q_norm", "k_norm"),
+    gated_attention=True,
+    norm_offset=1.0,
+    partial_rope=True,
+)
+_LFM2 = Family(
+    mixers={"conv": "short_convolution"},
+    recurrence=recurrences.short_convolution,
+    output="out_proj",
+    mlp="feed_forward",
+    gate_up=("w1", "w3"),
+    down="w2",
+    input_norms=("operator_norm", "ffn_norm"),
+    head_norms=("q_layernorm", "k_layernorm"),
+    final_norm="embedding_norm",
+    activation=lambda _: "silu",
+    norm_eps="norm_eps",
+)
 FAMILIES = {  # by model_type
     "llama": replace(_BIASED, mlp_bias="mlp_bias"),
     "mistral": Family(windows="all"),
@@ -86,6 +115,23 @@ FAMILIES = {  # by model_type
     ),
     "smollm3": replace(_BIASED, mlp_bias="mlp_bias", windows="by_layer_type", rope_layers="no_rope_layers"),
     "granite": replace(_BIASED, mlp_bias="mlp_bias", multipliers=True),
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": replace(_QWEN3_5, routing=replace(routes.QWEN_SHARED, normalizes=True)),
+    "qwen3_next": replace(_QWEN3_5, routing=routes.QWEN_SHARED, dense=routes.qwen_dense),
+    "lfm2": replace(_LFM2, mlp_size=recurrences.lfm2_mlp_size),
+    "granitemoehybrid": replace(
+        _BIASED,
+        mixers={"linear_attention": "mamba2"},
+        recurrence=recurrences.mamba2,
+        routing=routes.GRANITE_SHARED,
+        dense=lambda config, _: not config.num_local_experts,
+        mlp="shared_mlp",
+        gate_up=("input_linear",),
+        down="output_linear",
+        multipliers=True,
+        mlp_size="shared_intermediate_size",
+        rope_layers=lambda config: [config.position_embedding_type == "rope"] * config.num_hidden_layers,
+    ),
     "phi3": Family(qkv=("qkv_proj",), gate_up=("gate_up_proj",), windows="all", partial_rope=True),
     "gemma": _GEMMA,
     "gemma2": replace(_LATER_GEMMA, soft_cap="attn_logit_softcapping", logit_cap="final_logit_softcapping"),
@@ -126,7 +172,7 @@ class Architecture:
         self.kv_heads: int = config.num_key_value_heads
         self.head_dim: int = getattr(config, "head_dim", None) or self.hidden_size // self.heads
         self.depth: int = config.num_hidden_layers
-        self.norm_eps: float = config.rms_norm_eps
+        self.norm_eps: float = self.setting(family.norm_eps)
         if self.head_dim % 2 or self.heads % self.kv_heads:
             raise NotFused("the heads are of an odd width, or do not share KV heads evenly")
         scale, soft_cap = (self.setting(family.query_scalar) or self.head_dim) ** -0.5, self.setting(family.soft_cap)
@@ -149,12 +195,16 @@ class Architecture:
                 raise NotFused(f"the experts' activation is {activation}")
             if routing.shared:
                 self.shared_width = math.prod(self.setting(name) or 0 for name in routing.shared_width)
+        is_hybrid = any(mixer in family.mixers.values() for mixer, _ in self.parts)
+        self.recurrence = family.recurrence(config) if family.recurrence and is_hybrid else None
         self.head_norms = family.head_norms if self.setting(family.has_head_norms) else ()
         self.attention = [AttentionSpec(scale, window, soft_cap) for window in self._windows()]
         self.ropes = self._ropes()
 
-    def setting(self, stated: str | bool | None) -> Any:
+    def setting(self, stated: str | bool | Computed | None) -> Any:
         """The value of one of the family's fields, for this model."""
+        if callable(stated):
+            return stated(self._config)
         return getattr(self._config, stated) if isinstance(stated, str) else stated
 
     def _parts(self, index: int) -> tuple[str, str]:

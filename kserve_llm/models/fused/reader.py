@@ -16,7 +16,7 @@ from kserve_llm.models.weights.checkpoint import Checkpoint
 
 # Where checkpoints keep the layers: with a head, without one, and beside a vision tower in one of three spellings.
 STORED_BODIES = ("model.", "", "language_model.model.", "model.language_model.", "model.text_model.")
-_Modules = dict[str, tuple[int, tuple[slice, ...]]]  # by name: the output features, and those that this rank holds
+Modules = dict[str, tuple[int, tuple[slice, ...]]]  # by name: the output features, and those that this rank holds
 
 
 def stored_body(model: Architecture, checkpoint: Checkpoint) -> str:
@@ -28,6 +28,20 @@ def stored_body(model: Architecture, checkpoint: Checkpoint) -> str:
 def vocabulary_names(body: str) -> list[str]:
     head = "language_model.lm_head.weight" if body == "language_model.model." else "lm_head.weight"
     return [body + "embed_tokens.weight", head]
+
+
+def regrouped(widths: Sequence[int], groups: int, wanted: Sequence[slice]) -> tuple[int, tuple[slice, ...]]:
+    """Where rows are, in a module that holds each group's share of every output before the next group's.
+
+    `wanted` counts rows as if each output were whole, one after another.
+    """
+    total, found = sum(widths), []
+    outputs = torch.arange(total).view(groups, -1).split([width // groups for width in widths], dim=1)
+    places = torch.cat([output.flatten() for output in outputs])
+    for rows in wanted:
+        runs = places[rows].tensor_split(((places[rows].diff() != 1).nonzero()[:, 0] + 1).tolist())
+        found += [slice(int(run[0]), int(run[-1]) + 1) for run in runs]
+    return total, tuple(found)
 
 
 class LayerReader:
@@ -67,14 +81,11 @@ class LayerReader:
         """Whole on every rank, and never rounded by --quantize, since a router's error picks another expert."""
         weight = self.checkpoint.matrix(f"{self.body}{name}.weight", outputs, self.model.hidden_size)
         bias = self.checkpoint.read(f"{self.body}{name}.bias", outputs).clone() if has_bias else None
-        return self._linear([weight._replace(format=FLOAT) if isinstance(weight, Weight) else weight], bias)
+        return self._linear([_unrounded(weight)], bias)
 
     def exact_projection(self, name: str, outputs: int) -> Projection:
         """The same, for a module that adapters may change."""
-        projection, hidden = Projection(self.exact_linear(name, outputs)), self.model.hidden_size
-        target = TargetModule(projection, hidden, outputs, slice(0, hidden), (slice(0, outputs),), 0)
-        self.targets[f"{self.model.family.body}.{name}"] = target
-        return projection
+        return self.gathered({name: (outputs, (slice(0, outputs),))}, exact=True)
 
     def joined(self, pieces: Sequence[Piece]) -> list[Piece]:
         biases = [bias for _, bias in pieces if bias is not None]
@@ -84,25 +95,31 @@ class LayerReader:
         self, parent: str, names: Sequence[str], units: Sequence[int], width: int, bias: str | bool
     ) -> Projection:
         """Join outputs that each have so many units of `width` features, and keep this rank's units of each."""
-        modules: _Modules = {}
+        modules: Modules = {}
         for name, own in zip(names, [units] if len(names) == 1 else [[each] for each in units], strict=True):
             *offsets, total = accumulate((each * width for each in own), initial=0)
             shards = (self.rank.shard(each, width, offset) for each, offset in zip(own, offsets, strict=True))
             modules[f"{parent}.{name}"] = total, tuple(shards)
+        return self.gathered(modules, bias)
+
+    def gathered(self, modules: Modules, bias: str | bool = False, exact: bool = False) -> Projection:
+        """Join any rows of these modules, in any order. With `exact`, --quantize does not round them."""
         hidden = self.model.hidden_size
-        return self._projection(modules, hidden, slice(0, hidden), self.model.setting(bias))
+        return self._projection(modules, hidden, slice(0, hidden), self.model.setting(bias), exact)
 
     def row_parallel(self, name: str, units: int, width: int, bias: str | bool) -> Projection:
         """Keep this rank's inputs. The ranks' results are added up, so only one of them adds the bias."""
         hidden, has_bias = self.model.hidden_size, self.model.setting(bias) and self.rank.index == 0
-        modules: _Modules = {name: (hidden, (slice(0, hidden),))}
+        modules: Modules = {name: (hidden, (slice(0, hidden),))}
         return self._projection(modules, units * width, self.rank.shard(units, width), has_bias)
 
-    def _projection(self, modules: _Modules, in_features: int, inputs: slice, has_bias: bool) -> Projection:
+    def _projection(
+        self, modules: Modules, in_features: int, inputs: slice, has_bias: bool, exact: bool = False
+    ) -> Projection:
         pieces, biases, kernels = [], {}, self.kernels
         for name, (out_features, outputs) in modules.items():
-            weight = self.checkpoint.matrix(f"{self.body}{name}.weight", out_features, in_features)
-            pieces += [weight.split(rows, inputs) for rows in outputs]
+            own = self.checkpoint.pieces(f"{self.body}{name}.weight", out_features, in_features, outputs, inputs)
+            pieces += [_unrounded(piece) if exact else piece for piece in own]
             if has_bias:
                 bias = self.checkpoint.read(f"{self.body}{name}.bias", out_features)
                 biases[name] = torch.cat([bias[rows] for rows in outputs]).to(kernels.device, kernels.dtype)
@@ -122,6 +139,10 @@ class LayerReader:
         parts = [self.kernels.linear(*piece) for piece in self._joined(pieces, bias)]
         self.nbytes += sum(part.nbytes for part in parts)
         return parts[0] if len(parts) == 1 else StackedLinear(parts)
+
+
+def _unrounded(matrix: Matrix) -> Matrix:
+    return matrix._replace(format=FLOAT) if isinstance(matrix, Weight) else matrix
 
 
 def _same_floats(first: Matrix, second: Matrix) -> bool:

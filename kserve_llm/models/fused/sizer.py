@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from kserve_llm.kernels.weight import Format
+from kserve_llm.kernels.weight import FLOAT, Format
 from kserve_llm.models.fused.families import Architecture
-from kserve_llm.models.fused.reader import stored_body, vocabulary_names
+from kserve_llm.models.fused.reader import Modules, stored_body, vocabulary_names
 from kserve_llm.models.weights.checkpoint import Checkpoint
 
 
@@ -33,6 +33,13 @@ class Sizer:
             self.matrix(f"{parent}.{name}", (rows, hidden), (own_rows, hidden))
             for name, (rows, own_rows) in zip(names, heights, strict=True)
         )
+
+    def gathered(self, modules: Modules, exact: bool = False) -> int:
+        hidden, total = self.model.hidden_size, 0
+        for name, (rows, outputs) in modules.items():
+            own = sum(each.stop - each.start for each in outputs), hidden
+            total += self._held(f"{self.body}{name}.weight", (rows, hidden), own, FLOAT if exact else self.format)
+        return total
 
     def row_parallel(self, name: str, units: int, width: int) -> int:
         hidden = self.model.hidden_size

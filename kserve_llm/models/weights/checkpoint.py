@@ -84,6 +84,13 @@ class Checkpoint:
     def matrix(self, name: str, out_features: int, in_features: int) -> Matrix:
         return Weight(self.read(name, out_features, in_features), self.format)
 
+    def pieces(
+        self, name: str, out_features: int, in_features: int, outputs: Sequence[slice], inputs: slice
+    ) -> list[Matrix]:
+        """These rows of a matrix, in order, cut to these inputs. The pieces may differ in their formats."""
+        matrix = self.matrix(name, out_features, in_features)
+        return [matrix.split(rows, inputs) for rows in outputs]
+
     def quantized_bytes(self, name: str, out_features: int, in_features: int) -> int | None:
         """What a matrix that is already quantized will take, without reading it. None for one of floats."""
         return None

@@ -10,7 +10,7 @@ from tests.support.engine import job, load_engine, tighter
 from tests.support.pretend import pretend_gpu
 from tests.support.runner import random_prompts, reference_logprobs
 
-QUICK = {"gemma3"}  # one for each way to keep the past
+QUICK = {"qwen3.5", "gemma3"}  # one for each way to keep the past
 EVERY_FAMILY = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in FAMILIES]
 LOOP = {30: 12.0, 31: 11.0}  # a reply that mostly repeats itself, so that some drafts hit and some miss
 

@@ -27,7 +27,8 @@ def assert_matches(model):
     modules, network = dict(reference.named_modules()), runner._network
     assert modules[network.embedding_name] is reference.get_input_embeddings()
     assert modules[network.head_name] is reference.get_output_embeddings()
-    assert set(network.targets) == {name for name in modules if name.endswith("_proj") and "vision" not in name}
+    linears = {name for name, module in modules.items() if isinstance(module, torch.nn.Linear) and "vision" not in name}
+    assert set(network.targets) == linears - {network.head_name}
     return runner.info
 
 

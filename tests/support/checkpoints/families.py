@@ -12,6 +12,28 @@ _GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 24, **_MIXED}
 _ROUTED = {"num_experts_per_tok": 3, "moe_intermediate_size": 48}
 _BALANCED = _ROUTED | {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
 
+_DELTA = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 32,
+}
+_DELTA |= {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+}
+_SHARED = _ROUTED | {"num_experts": 6, "shared_expert_intermediate_size": 32}
+_CONVOLUTIONS = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.3,
+    "logits_scaling": 2.0,
+}
+_MAMBA = _MULTIPLIERS | {"mamba_n_heads": 8, "mamba_d_state": 24, "shared_intermediate_size": 32, "rms_norm_eps": 0.01}
+_MAMBA |= {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+
 
 def _rope(kind, **parameters):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **parameters}}
@@ -41,14 +63,22 @@ FAMILIES = {
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": WINDOW}),
     "granite": (
         "granite",
-        {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.3, "logits_scaling": 2.0}
-        | {"rms_norm_eps": 0.01},
+        _MULTIPLIERS | {"rms_norm_eps": 0.01},
     ),
     "phi3-longrope": ("phi3", _long_rope(8) | {"sliding_window": WINDOW}),
     "phi3-partial": ("phi3", _long_rope(6, partial_rotary_factor=0.75)),
     "gemma": ("gemma", {"head_dim": 32, "num_key_value_heads": 1}),
     "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3": ("gemma3_text", _GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "qwen3.5": ("qwen3_5_text", _DELTA | {"attention_bias": True}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", _DELTA | _SHARED),
+    "qwen3-next": ("qwen3_next", _DELTA | _SHARED | {"mlp_only_layers": [1], "linear_conv_kernel_dim": 3}),
+    "lfm2": ("lfm2", _CONVOLUTIONS | {"conv_bias": True, "block_multiple_of": 32, "block_ffn_dim_multiplier": 1.2}),
+    "granite4": ("granitemoehybrid", _MAMBA | {"num_local_experts": 0}),
+    "granite4-moe": (
+        "granitemoehybrid",
+        _MAMBA | {"mamba_n_groups": 2, "mamba_proj_bias": True, "position_embedding_type": "rope"},
+    ),
     "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": WINDOW}),
     "qwen3-moe": ("qwen3_moe", _ROUTED | {"num_experts": 6, "mlp_only_layers": [1], "head_dim": 32}),
     "gpt-oss": (
@@ -71,6 +101,8 @@ def disturb(folder):
         name: (tensor + 0.3 * torch.randn(tensor.shape, generator=generator) * is_fresh(name, tensor)).to(tensor.dtype)
         for name, tensor in load_file(file).items()
     }
+    # Fresh states forget within a token or two, which would hide a mistake in keeping them.
+    tensors |= {name: tensor - 5 for name, tensor in tensors.items() if name.endswith("A_log")}
     save_file(tensors, file, {"format": "pt"})
     return str(folder)
 
