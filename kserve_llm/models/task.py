@@ -39,4 +39,5 @@ def _own_task(folder: Path, hf_config: Any) -> Task:
             remedy = "pass --task text_embedding to embed with it, or use KServe's Hugging Face runtime"
             raise StartupError(f"{name} is a model for {task}, which is not served: {remedy}")
     # The bare class has no head, so whatever it generated would be noise.
-    return Task.EMBEDDING if name.endswith("Model") else Task.GENERATION
+    reads_text = hasattr(hf_config.get_text_config(), "vocab_size")
+    return Task.EMBEDDING if name.endswith("Model") and reads_text else Task.GENERATION

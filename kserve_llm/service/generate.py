@@ -180,7 +180,7 @@ class Service:
         prompts = await pipeline.run(marked, lambda: self._encode(pipeline.prompts, request, parameters, images))
         samplings = [
             validate.sampling_for(parameters, request.parameters, len(prompt.ids), self.info, request.clamp_max_tokens)
-            for prompt in prompts
+            for prompt in (prompts[:1] if request.pooling else prompts)  # texts that are pooled share one
         ]
         validate.check_scoring(parameters, sum(len(prompt.ids) for prompt in prompts), config)
         account.limiter.require(sum(len(prompt.ids) for prompt in prompts))
@@ -197,7 +197,7 @@ class Service:
                 enforcements.append(await pipeline.constraints.enforcement(request.constraint, prompt.plan))
         lease = await self.adapters.acquire(resolved) if resolved else None
         choices, continues = list[Choice](), self.info.encoder_len is None
-        for prompt, sampling, enforcement in zip(prompts, samplings, enforcements, strict=True):
+        for prompt, sampling, enforcement in zip(prompts, itertools.cycle(samplings), enforcements):
             for choice in range(request.n):
                 job = Job(
                     next(self._job_ids),

@@ -90,14 +90,9 @@ class Pooler:
         asked, special = request.pooling, request.add_special_tokens
         assert asked is not None
         special = not self._config.disable_special_tokens if special is None else special
-        if (
-            not 0
-            < (size := self._info.vector_size if asked.dimensions is None else asked.dimensions)
-            <= self._info.vector_size
-        ):
-            raise InvalidRequest(
-                f"must be from 1 to the model's {self._info.vector_size}, got {size}", field="dimensions"
-            )
+        width = self._info.vector_size
+        if asked.dimensions is not None and not 0 < asked.dimensions <= width:
+            raise InvalidRequest(f"must be from 1 to the model's {width}, got {asked.dimensions}", field="dimensions")
         frame = self._frames[special, asked.query is not None]
         keep, prefix = self._kept(asked, frame), self._prefix(asked)
         if not all(isinstance(prompt, str) for prompt in request.prompts):
@@ -108,6 +103,9 @@ class Pooler:
         texts, room = cast(list[str], request.prompts), keep and keep - frame.size
         if asked.query is not None:
             (query,) = self._tokenized([prefix + asked.query], bool(keep), "query")
+            if (repeated := len(query[:room]) * len(texts)) > (most := self._config.max_reply_tokens):
+                problem = f"must have at most {most} tokens (--max_reply_tokens), counted once for each document"
+                raise InvalidRequest(f"{problem}, got {repeated}", field="query")
             documents = self._tokenized(texts, bool(keep or asked.document_tokens))
             parts = [_cut_pair(query, document[: asked.document_tokens], room) for document in documents]
         else:
@@ -164,10 +162,15 @@ class Pooler:
             raise InvalidRequest(f"must be {known}, got {excerpt(asked.prompt_name)}", field="prompt_name")
         return prompts[asked.prompt_name]
 
+    @property
+    def dimensions(self) -> int:
+        """The width of an embedding, unless a request asks for another."""
+        return min(self._info.vector_size, self._sentence.dimensions or self._info.vector_size)
+
     def embeddings(self, vectors: Floats, request: Request) -> Floats:
         asked = request.pooling
         assert asked is not None
-        vectors = vectors[:, : asked.dimensions]
+        vectors = vectors[:, : asked.dimensions or self.dimensions]
         if self._sentence.normalizes if asked.normalize is None else asked.normalize:
             vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), np.float32(1e-12))
         return np.ascontiguousarray(vectors)

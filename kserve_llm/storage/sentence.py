@@ -28,6 +28,7 @@ class SentenceConfig:
     pools_prompt: bool = True
     dense: tuple[Path, ...] = ()  # the folders of the linear layers that follow the pooling
     normalizes: bool = True
+    dimensions: int | None = None  # how many of a vector's first values are kept
     max_length: int | None = None
     lower_case: bool = False
     prompts: Mapping[str, str] = field(default_factory=dict)
@@ -68,6 +69,7 @@ def read_sentence_config(folder: Path) -> SentenceConfig:
         pools_prompt=(pooling or {}).get("include_prompt") is not False,
         dense=dense,
         normalizes=normalizes or pooling is None,
+        dimensions=model.get("truncate_dim"),
         max_length=transformer.get("max_seq_length"),
         lower_case=bool(transformer.get("do_lower_case")),
         prompts=prompts,

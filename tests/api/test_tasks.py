@@ -6,12 +6,15 @@ import random
 from types import SimpleNamespace
 
 import numpy as np
+import orjson
 import pytest
 import torch
 from tokenizers import Tokenizer
 
+from kserve_llm.api.http import large
 from kserve_llm.service.pooling import _cut_pair
-from tests.support.tasks import add_modules, save_model, serving
+from tests.support.inline import serving
+from tests.support.tasks import add_modules, save_model
 
 TEXTS, LONG = ["hello world", "this is a test of the fox", ""], "the fox " * 60
 
@@ -29,7 +32,7 @@ def app(tmp_path_factory):
     add_modules(folders["embedder"], {"pooling_mode": "mean", "include_prompt": False}, "Normalize", **prompts)
     settings = {name: {"model_id": str(folders[name])} for name in ("t5", "embedder", "reranker", "guard")}
     settings["t5"] |= {"kernels": "reference", "kv_cache_size": "1Mi"}
-    settings["embedder"]["max_inputs"] = 4
+    settings["embedder"]["max_inputs"], settings["reranker"]["max_reply_tokens"] = 4, 20
     settings["stock"] = settings["guard"] | {"backend": "huggingface", "return_probabilities": True}
     settings["logits"] = settings["reranker"] | {"return_raw_logits": True, "disable_special_tokens": True}
     tokenizer = Tokenizer.from_file(str(folders["guard"] / "tokenizer.json"))
@@ -135,6 +138,14 @@ def test_classes_probabilities_and_logits(app):
 def test_an_encoder_decoder_has_a_context_for_each_side(app):
     reply = app.post("/v1/completions", prompt=LONG, truncate_prompt_tokens=-1, max_tokens=63, ignore_eos=True).json()
     assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (64, 63)
+    info = app.send("GET", "/info").json()
+    assert (info["model_pipeline_tag"], info["max_input_tokens"]) == ("text2text-generation", 64)
+
+
+@pytest.mark.parametrize("shape", [(1,), (2**17 + 1,), (3, 2**16 + 1), (300, 500)])
+def test_an_array_is_the_same_in_pieces(shape):
+    values = np.random.default_rng(0).random(shape, np.float32)
+    assert orjson.dumps(large.in_pieces(values)) == orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 @pytest.mark.parametrize(
@@ -159,6 +170,8 @@ def test_an_encoder_decoder_has_a_context_for_each_side(app):
         ("/v1/rerank", {"query": "a", "documents": ["b"], "model": "guard"}, "with 3 labels, not one"),
         ("/v1/rerank", {"query": "a", "documents": [LONG]}, "`documents` must have at most 64 tokens"),
         ("/v1/rerank", {"query": "a", "documents": ["b"], "rank_fields": ["title"]}, "`rank_fields` must be"),
+        ("/v1/rerank", {"query": "a fox", "documents": ["b"] * 11}, "`query` must have at most 20 tokens"),
+        ("/v1/embeddings", {"input": "a", "priority": -1}, "`priority` must be from 0"),
         ("/v1/models/guard:predict", {}, "`instances` is required"),
         ("/v1/models/guard:predict", {"instances": ["a"], "dimensions": 2}, "`dimensions` is for embedding models"),
         ("/v2/models/guard/infer", {"inputs": []}, "must be one BYTES tensor"),

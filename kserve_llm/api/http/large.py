@@ -1,7 +1,10 @@
 """Replies that are too large to write on the event loop, or to hold at all."""
 
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
+import orjson
 
 from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest
@@ -12,6 +15,17 @@ from kserve_llm.system.threads import Pool
 T = TypeVar("T")
 WRITERS = Pool("write", inline=512, huge=64 * 1024)  # sizes in tokens
 VALUES_A_TOKEN = 64  # of a vector, which are as quick to write as one token
+_VALUES_AT_ONCE = 2**16
+
+
+def in_pieces(values: Any) -> Any:
+    """What orjson is to write for an array. One call for a large one would hold the GIL, and so every stream."""
+    if not isinstance(values, np.ndarray):
+        return values
+    step = max(1, _VALUES_AT_ONCE // values[0].size)
+    pieces = (values[at : at + step] for at in range(0, len(values), step))
+    texts = [orjson.dumps(piece, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1] for piece in pieces]
+    return orjson.Fragment(b"[%b]" % b",".join(texts))
 
 
 def size_of(chunks: Iterable[Chunk]) -> int:

@@ -75,9 +75,10 @@ async def embed(call: Call) -> Response:
         rows: Any = service.pooler.embeddings(vectors, generation.request)
         if body.encoding_format == "base64":
             rows = [base64.b64encode(row.astype("<f4").tobytes()).decode() for row in rows]
+        else:
+            rows = map(large.in_pieces, rows)
         data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
-        reply = {"object": "list", "data": data, "model": service.name, "usage": input_usage(generation)}
-        return orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY)
+        return orjson.dumps({"object": "list", "data": data, "model": service.name, "usage": input_usage(generation)})
 
     content = await large.WRITERS.run(write, size=vectors.size // large.VALUES_A_TOKEN)
     return Response(content, media_type="application/json")

@@ -58,7 +58,7 @@ class ModelList(ResponseDict):
 
 
 def _card(service: Service, name: str, adapter: bool) -> ModelCard:
-    context = service.info.max_model_len if service.ready else None
+    context = (service.info.encoder_len or service.info.max_model_len) if service.ready else None
     return {
         "id": name,
         "object": "model",

@@ -20,7 +20,14 @@ from kserve_llm.service.catalog import Target
 from kserve_llm.service.images.marks import image_mark
 from kserve_llm.service.request import Chunk, Request
 from kserve_llm.service.validate import room
+from kserve_llm.types import Task
 
+_PIPELINES = {
+    Task.GENERATION: "text-generation",
+    Task.TEXT2TEXT: "text2text-generation",
+    Task.EMBEDDING: "feature-extraction",
+    Task.CLASSIFICATION: "text-classification",
+}
 TGI = Dialect("tgi")
 _PREDIBASE = "/{tenant}/deployments/v2/llms/{name:path}"
 _VERSION = next((each.version for each in importlib.metadata.distributions(name="kserve-llm")), "not installed")
@@ -116,13 +123,13 @@ async def _info(call: Call) -> Info:
     from_hub = config.model_id and "://" not in config.model_id and not os.path.exists(config.model_id)
     return Info(
         model_id=config.source if from_hub else service.name,
-        model_pipeline_tag="image-text-to-text" if info.image_tokens else "text-generation",
+        model_pipeline_tag="image-text-to-text" if info.image_tokens else _PIPELINES[info.task],
         model_dtype=info.dtype,
         model_device_type=info.device.partition(":")[0],
         max_concurrent_requests=capacity,
         max_best_of=min(config.max_choices, capacity),
         max_stop_sequences=config.max_stop_sequences,
-        max_input_tokens=room(info) - 1,
+        max_input_tokens=min(info.encoder_len or room(info), room(info) - (not info.task.pools)),
         max_total_tokens=room(info),
         max_client_batch_size=min(config.max_choices, capacity),
         validation_workers=2,

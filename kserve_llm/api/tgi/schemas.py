@@ -156,7 +156,7 @@ class Info(ResponseSchema):
     model_id: str
     """Its hub name, or its served name where it came from a folder."""
     model_pipeline_tag: str
-    """Always text-generation."""
+    """The hub's name for the model's task, such as text-generation."""
     model_dtype: str
     """Type of the weights."""
     model_device_type: str

@@ -61,7 +61,7 @@ class PredictResponse(ResponseDict):
 def output_of(service: Service) -> tuple[str, list[int]]:
     """The datatype and the shape of a model's one output."""
     if service.info.task is Task.EMBEDDING:
-        return "FP64", [-1, service.info.vector_size]
+        return "FP64", [-1, service.pooler.dimensions]
     return "BYTES" if service.config.return_probabilities or service.config.return_raw_logits else "INT64", [-1]
 
 
@@ -91,7 +91,9 @@ async def predict(call: Call) -> Response:
     target, body = await call.find(call.path["name"]), await call.body(PredictRequest)
     started = await body.start(target, field="instances")
     call.record.generation = started.generation
-    rows, options = await started.rows(), orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
+    rows, option = await started.rows(), orjson.OPT_NON_STR_KEYS
     size = len(rows) * target.service.info.vector_size // large.VALUES_A_TOKEN
-    content = await large.WRITERS.run(lambda: orjson.dumps({"predictions": rows}, option=options), size=size)
+    content = await large.WRITERS.run(
+        lambda: orjson.dumps({"predictions": large.in_pieces(rows)}, option=option), size=size
+    )
     return Response(content, media_type="application/json")

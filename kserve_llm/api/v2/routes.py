@@ -206,8 +206,8 @@ def _infer_response(body: schemas.InferRequest, model: dict[str, str], results: 
             tails.append(tensors.packed(each.datatype, each.data))
             outputs.append(each.metadata | {"parameters": {"binary_data_size": len(tails[-1])}})
         else:
-            outputs.append(each.metadata | {"data": each.data})
-    text = orjson.dumps({**model, "id": body.id or "", "outputs": outputs}, option=orjson.OPT_SERIALIZE_NUMPY)
+            outputs.append(each.metadata | {"data": large.in_pieces(each.data)})
+    text = orjson.dumps({**model, "id": body.id or "", "outputs": outputs})
     if not tails:
         return Response(text, media_type="application/json")
     return Response(b"".join([text, *tails]), 200, {_JSON_LENGTH: str(len(text))}, "application/octet-stream")

@@ -5,6 +5,7 @@ the last, which runs the encoder and starts the decoder.
 """
 
 import inspect
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,6 +29,8 @@ from kserve_llm.models.network import Inputs, Network
 from kserve_llm.storage.model import read_json
 from kserve_llm.types import CacheGroup
 
+logger = logging.getLogger(__name__)
+_NOT_APPLIED = {"num_beams": 1, "no_repeat_ngram_size": 0, "min_length": 0}  # with the values that do nothing
 _TRIAL_PROMPT, _TRIAL_REPLY = [11, 12, 13, 14, 15], [16, 17]
 
 
@@ -125,7 +128,9 @@ def load_seq2seq(folder: Path, hf_config: Any, config: EngineConfig, kernels: Ke
         what = "adapters" if config.serves_adapters else "--model_path packed"
         raise StartupError(f"{name} is an encoder-decoder model, which cannot be served with {what}")
     stated = {key: value for key, value in read_json(folder / "config.json").items() if value is not None}
-    opening = _opening(stated | read_generation_config(folder))
+    opening = _opening(settings := stated | read_generation_config(folder))
+    if unused := [key for key, neutral in _NOT_APPLIED.items() if settings.get(key) not in (None, neutral)]:
+        logger.warning("Replies may differ from transformers', as these are not applied: %s", ", ".join(unused))
     with loading_errors(name), torch.no_grad():
         model = read_whole(AutoModelForSeq2SeqLM, folder, hf_config, config, kernels.device, kernels.dtype)
         return EncoderDecoder(model, opening, kernels, format)

@@ -44,7 +44,9 @@ class PoolingModel:
             for layer in layers if isinstance(layers, nn.ModuleList) else ():
                 layer.register_forward_pre_hook(_call_before_layer)
         top, random = min(self.vocab_size, 2000), np.random.default_rng(0)
-        trial = [Job(-1, random.integers(top // 4, top, length).tolist(), Sampling()) for length in _TRIAL_LENGTHS]
+        # The head of an encoder-decoder reads the end token's state.
+        end = [model.config.eos_token_id] if getattr(model.config, "is_encoder_decoder", False) else []
+        trial = [Job(-1, random.integers(top // 4, top, size).tolist() + end, Sampling()) for size in _TRIAL_LENGTHS]
         self._packed: PackedTexts | None = None
         expected = self(trial)
         self.width: int = expected.shape[1]

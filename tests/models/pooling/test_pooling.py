@@ -13,6 +13,7 @@ from kserve_llm.errors import StartupError
 from kserve_llm.types import Task
 from tests.support.engine import finish, job
 from tests.support.tasks import add_modules, save_model
+from tests.support.tiny import EOS
 
 TEXTS = [random.Random(length).choices(range(8, 300), k=length) for length in (9, 1, 40, 3, 17)]
 GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
@@ -66,6 +67,12 @@ def test_a_classifier_is_packed_and_keeps_its_own_head(tmp_path, family, setting
     expected = torch.stack([states(model, text) for text in TEXTS])
     for path in ("packed",) if family == "Qwen3" else ("packed", "fused"):
         torch.testing.assert_close(vectors(load(tmp_path, model_path=path)), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_an_encoder_decoder_classifies_one_text_at_a_time(tmp_path):
+    model, texts = save_model(tmp_path, "BartForSequenceClassification"), [[*text, EOS] for text in TEXTS]
+    expected = torch.stack([states(model, text) for text in texts])
+    torch.testing.assert_close(vectors(load(tmp_path), texts), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_causal_checkpoint_follows_its_modules(tmp_path):
