@@ -3,8 +3,15 @@
 # deployment: a Deployment and a Service, for a cluster without KServe
 mode: kserve
 runtimeKind: ServingRuntime  # or ClusterServingRuntime
+deploymentMode: Standard  # or Knative, which is KServe's default and can scale to zero
 
-# Required, as no image is published. From the repository's root:
+knative:  # for deploymentMode: Knative
+  features: []  # those that your config-features enables, such as kubernetes.podspec-nodeselector
+  maxTimeout: 600  # your max-revision-timeout-seconds
+  protocol: http  # or grpc: Knative routes to one port
+  canaryTrafficPercent: 100  # what an upgrade's pods get; the rest stays with the last ones
+
+# A published chart knows its own images, and takes the cuda one where gpu.count is set. From a clone, build one:
 #   docker build --target cpu -t REGISTRY/kserve-llm:cpu . && docker push REGISTRY/kserve-llm:cpu
 image: ""
 imagePullPolicy: IfNotPresent
@@ -12,7 +19,7 @@ imagePullSecrets: []  # [{name: ...}]
 
 # The model is served under the release's name.
 model:
-  uri: ""  # hf://org/name[:revision], pvc://claim[/folder], s3://bucket/folder or gs://bucket/folder
+  uri: ""  # hf://org/name[:revision], pvc://claim[/folder], oci://image, s3://bucket/folder or gs://bucket/folder
   ggufFile: ""  # which of several GGUF files, by its name or a type such as Q4_K_M
   quantize: ""  # int8, int4 or fp8, for a model that is not quantized already
   aliases: []  # more names to answer to; "*" is any
@@ -52,7 +59,7 @@ extraArgs: []  # such as --max_model_len=8192
 extraEnv: []
 envFrom: []  # in deployment mode, a bucket's credentials go here
 
-replicas: 1
+replicas: 1  # with Knative, 0 lets it scale to zero
 # The server sizes its threads, and on a CPU its KV cache, from the limits. Each GPU has a process of its own, so raise
 # the memory with gpu.count. In runtime mode, each InferenceService gives its own.
 resources:
@@ -65,18 +72,18 @@ ports:
 
 seconds:
   startup: 1800  # to download and load the model
-  request: 600  # for one request; the route allows a little more
-  preStop: 10  # for proxies to drop a stopping pod, before it refuses requests
+  request: 600  # for one request; the route allows 10 more, so under knative.maxTimeout this may lose 10
+  preStop: 10  # for proxies to drop a stopping pod, before it refuses requests; Knative does this itself
   drain: 600  # for its running requests to finish
 
 disruptionBudget:
   enabled: true
   maxUnavailable: 1
 
-autoscaling:  # with KEDA, in kserve mode. `replicas` is the least
+autoscaling:  # in kserve mode: by KEDA, or by Knative itself. `replicas` is the least
   enabled: false
   maxReplicas: 4
-  prometheus: ""  # its URL
+  prometheus: ""  # its URL, for KEDA
   sequencesPerReplica: 32  # running plus waiting
 
 monitoring:
@@ -90,6 +97,13 @@ tracing:
 
 serviceAccountName: ""  # in kserve mode, a bucket's credentials hang on it
 podAnnotations: {}
+podLabels: {}
+podSecurityContext: {}
+securityContext: {}  # changes to the container's, which meets the restricted standard; null removes a field
+priorityClassName: ""
+runtimeClassName: ""
+volumes: []
+volumeMounts: []
 nodeSelector: {}
 tolerations: []
 affinity: {}

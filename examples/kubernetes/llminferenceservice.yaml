@@ -19,8 +19,9 @@ spec:
     containers:
       - name: main
         image: registry.example/kserve-llm:cuda
-        command: [python, -m, kserve_llm]  # in place of KServe's script, which starts vLLM
-        args: [--model_name=qwen, --model_dir=/mnt/models, --http_port=8000, --device=cuda, --grace_period=600]
+        # In place of KServe's script, which starts vLLM. The flags that KServe adds for adapters and tracing work.
+        command: [python, -m, kserve_llm, serve, /mnt/models]
+        args: [--served-model-name, qwen, publishers/default/models/qwen, --port=8000, --device=cuda, --grace_period=600]
         livenessProbe:  # KServe's default, /health, also fails while the server drains
           httpGet: {path: /v2/health/live, port: 8000}
         resources:

@@ -87,6 +87,6 @@ def pod_of(objects):
     volumes = runtime["volumes"] + predictor.get("volumes", [])
     if model.get("storageUri", "").startswith("pvc://"):
         claim, _, folder = model["storageUri"].removeprefix("pvc://").partition("/")
-        volumes.append({"name": "model", "persistentVolumeClaim": {"claimName": claim}})
-        joined["volumeMounts"].append({"name": "model", "mountPath": "/mnt/models", "subPath": folder})
+        volumes.append({"name": "kserve-pvc-source", "persistentVolumeClaim": {"claimName": claim}})
+        joined["volumeMounts"].append({"name": "kserve-pvc-source", "mountPath": "/mnt/models", "subPath": folder})
     return predictor | {"containers": [joined], "volumes": volumes}

@@ -35,6 +35,10 @@ MODES = ["kserve", "deployment"]
         (HUB | {"logitsProcessors": {"names": ["a.py:B"]}}, "needs logitsProcessors.configMap"),
         ({"mode": "runtime", "tenants": {"secret": "teams"}}, "so tenants.secret would do nothing"),
         (HUB | {"apiKeys": {"asFile": True}}, "needs apiKeys.secret"),
+        ({"mode": "runtime", "priorityClassName": "high"}, "so priorityClassName would do nothing"),
+        (HUB | {"podLabels": {"app.kubernetes.io/name": "a"}}, "podLabels cannot set app.kubernetes.io/name"),
+        (HUB | {"volumes": [{"name": "kserve-pvc-source", "emptyDir": {}}]}, "kserve-pvc-source, which is taken"),
+        (HUB | {"volumeMounts": [{"name": "a", "mountPath": "/a"}]}, "names a, which is not in volumes"),
         (HUB | {"autoscaling": {"enabled": True}}, "autoscaling.prometheus is required"),
         (HUB | {"autoscaling": {"enabled": True}, "mode": "deployment"}, "needs mode=kserve"),
     ],
@@ -60,6 +64,8 @@ def test_the_schema_and_the_values_name_the_same_settings():
         ("kserve", "s3://bucket/a", ["--model_dir=/mnt/models"], "s3://bucket/a"),
         ("deployment", "s3://bucket/a", ["--model_id=s3://bucket/a"], None),
         ("kserve", "pvc://claim/a", ["--model_dir=/mnt/models"], "pvc://claim/a"),
+        ("kserve", "oci://registry.example/a:1", ["--model_dir=/mnt/models"], "oci://registry.example/a:1"),
+        ("deployment", "oci://registry.example/a:1", ["--model_dir=/mnt/image/models"], None),
         ("deployment", "pvc://claim/a", ["--model_dir=/mnt/models"], None),
     ],
 )
@@ -148,3 +154,46 @@ def test_selectors_pick_the_server_and_not_the_test_pod(mode):
     assert "labels" not in objects["Pod"]["metadata"]
     ports = [port["name"] for port in pod_of(objects)["containers"][0]["ports"]]
     assert objects["PodMonitor"]["spec"]["podMetricsEndpoints"][0]["port"] in ports
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("own", [[], [{"name": "own", "persistentVolumeClaim": {"claimName": "all"}}]])
+def test_one_claim_is_one_volume(mode, own):
+    values = {name: {"uri": f"pvc://all/{name}"} for name in ("model", "adapters", "draftModel")}
+    values |= {"mode": mode, "gpu": {"count": 1, "kernelCache": "pvc://all/kernels"}, "volumes": own}
+    pod = pod_of(render("llm", values))
+    (volume,) = [volume for volume in pod["volumes"] if "persistentVolumeClaim" in volume]
+    assert not volume["persistentVolumeClaim"].get("readOnly")
+    mounts = [mount for mount in pod["containers"][0]["volumeMounts"] if mount["name"] == volume["name"]]
+    assert {mount["mountPath"]: (mount["subPath"], mount["readOnly"]) for mount in mounts} == {
+        "/mnt/models": ("model", True),
+        "/mnt/adapters": ("adapters", True),
+        "/mnt/draft": ("draftModel", True),
+        "/mnt/kernels": ("kernels", False),
+    }
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_usual_values_reach_the_pod(mode):
+    same = {"priorityClassName": "high", "runtimeClassName": "nvidia"}
+    volume, mount = {"name": "a", "emptyDir": {}}, {"name": "a", "mountPath": "/a"}
+    values = HUB | same | {"mode": mode, "podLabels": {"team": "a"}, "volumes": [volume], "volumeMounts": [mount]}
+    values["podSecurityContext"] = {"runAsUser": 7}
+    values["securityContext"] = {"readOnlyRootFilesystem": False, "runAsGroup": None}
+    pod = pod_of(objects := render("llm", values))
+    (container,) = pod["containers"]
+    assert (same | {"securityContext": {"runAsUser": 7}}).items() <= pod.items()
+    assert (volume in pod["volumes"], mount in container["volumeMounts"]) == (True, True)
+    assert (pod if mode == "kserve" else objects["Deployment"]["spec"]["template"]["metadata"])["labels"]["team"] == "a"
+    context = container["securityContext"]
+    assert (context["readOnlyRootFilesystem"], context["runAsNonRoot"]) == (False, True)
+    assert not {"runAsUser", "runAsGroup"} & set(context)
+
+
+@pytest.mark.parametrize(
+    ("values", "group"),
+    [(HUB, 1000), ({"model": {"uri": "oci://registry.example/a"}}, None), ({"mode": "runtime"}, None)],
+)
+def test_a_pod_that_may_get_a_sidecar_names_no_group(values, group):
+    (container,) = render("llm", values)["ServingRuntime"]["spec"]["containers"]
+    assert container["securityContext"].get("runAsGroup") == group

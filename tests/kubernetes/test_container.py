@@ -1,6 +1,7 @@
 """The rendered container's own command, arguments and environment, in a sandbox that stands in for the kubelet."""
 
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -34,7 +35,7 @@ def sandboxed(pod, folders, **overrides):
     """The command that runs a pod's container as its user, with its root, volumes and environment."""
     (container,) = pod["containers"]
     security, volumes = container["securityContext"], {each["name"]: each for each in pod.get("volumes", [])}
-    words = [program("bwrap"), "--unshare-user", "--uid", security["runAsUser"], "--gid", security["runAsGroup"]]
+    words = [program("bwrap"), "--unshare-user", "--uid", security["runAsUser"], "--gid", security.get("runAsGroup", 0)]
     words += ["--ro-bind" if security["readOnlyRootFilesystem"] else "--bind", "/", "/", "--cap-drop", "ALL"]
     words += ["--dev", "/dev", "--tmpfs", "/mnt", "--die-with-parent"]
     if subprocess.run([*map(str, words), "true"]).returncode:
@@ -73,8 +74,8 @@ def notes(values, tmp_path):
     return yaml.safe_load(run("helm", "template", "llm", tmp_path, "-f", "-", input=yaml.dump(values)))["notes"]
 
 
-@pytest.mark.parametrize("mode", ["kserve", "deployment"])
-def test_the_container_serves(mode, tiny_model, tmp_path):
+@pytest.mark.parametrize(("mode", "kind"), [("kserve", "Standard"), ("kserve", "Knative"), ("deployment", "Standard")])
+def test_the_container_serves(mode, kind, tiny_model, tmp_path):
     import psutil
 
     save_adapter(tiny_model, tmp_path / "lora/tuned")
@@ -82,6 +83,8 @@ def test_the_container_serves(mode, tiny_model, tmp_path):
     folders = {"models": Path(tiny_model).parent, "adapters": tmp_path, "code": tmp_path, "secrets": tmp_path}
     values = {
         "mode": mode,
+        "deploymentMode": kind,
+        "knative": {"features": ["kubernetes.podspec-persistent-volume-claim"] if kind == "Knative" else []},
         "model": {"uri": f"pvc://models/{Path(tiny_model).name}", "aliases": ["one", "two"]},
         "apiKeys": {"secret": "keys"},
         "tenants": {"secret": "teams"},
@@ -108,7 +111,8 @@ def test_the_container_serves(mode, tiny_model, tmp_path):
         curl = "curl" + notes(values, tmp_path / "notes").partition("curl")[2].replace(
             "http://127.0.0.1:8080", server.url
         )
-        assert b'"text_output"' in subprocess.check_output(["sh", "-c", curl], env=os.environ | {"API_KEY": "second"})
+        env = os.environ | {"API_KEY": "second", "URL": server.url}
+        assert b'"text_output"' in subprocess.check_output(["sh", "-c", curl], env=env)
 
         body = {"text_input": "hello", "parameters": {"max_tokens": 3, "logits_processors": ["OnlyA"]}}
         for name in ("one", "two", "tuned", "early"):
@@ -121,3 +125,25 @@ def test_the_container_serves(mode, tiny_model, tmp_path):
         main.send_signal(signal.SIGTERM)
         assert process.wait(120) == 0
     assert "Read-only file system" not in log.read_text()
+
+
+def test_a_model_is_read_through_a_sidecars_late_link(tiny_model, tmp_path):
+    """The sidecar has the model at /models, where the server sees nothing. Both are a user that no image knows."""
+    port, link, log = free_port(), tmp_path / "models", tmp_path / "log"
+    user = [program("bwrap"), "--unshare-user", "--uid", "1010", "--gid", "0", "--die-with-parent"]
+    if subprocess.run([*user, "--bind", "/", "/", "true"]).returncode:
+        pytest.skip("this machine allows no user namespaces")
+    system = [word for folder in ("/usr", "/bin", "/lib", "/lib64") for word in ("--ro-bind-try", folder, folder)]
+    sidecar = [program("bwrap"), "--unshare-user", "--die-with-parent", *system, "--ro-bind", tiny_model, "/models"]
+    sidecar += ["--bind", tmp_path, "/mnt", "sh", "-c", "ln -s /proc/$$/root/models /mnt/models && sleep infinity"]
+    server = [sys.executable, "-m", "kserve_llm", f"--model_dir={link}", "--host=127.0.0.1", f"--http_port={port}"]
+    server += ["--enable_grpc=false", "--kv_cache_size=16Mi"]
+    script = f"{shlex.join(server)} & until grep -q Waiting {log}; do sleep 1; done; {shlex.join(map(str, sidecar))}"
+    env = {"PATH": os.defpath, "HOME": str(tmp_path), "MODEL_INIT_MODE": "async", "OMP_WAIT_POLICY": "passive"}
+    with running([*user, "--dev-bind", "/", "/", "sh", "-c", script], log, cwd=ROOT, env=env) as process:
+        running_server = Server("model", f"http://127.0.0.1:{port}", "", process, log)
+        wait_for(lambda: running_server.answers("/v2/health/ready") or "Cannot start" in log.read_text(), "it", 400)
+        assert "Cannot start" not in log.read_text()
+        body = {"text_input": "hello", "parameters": {"guided_choice": ["world"]}}
+        reply = httpx.post(f"{running_server.url}/v2/models/model/generate", json=body, timeout=120)
+        assert reply.json()["text_output"] == "world"

@@ -20,6 +20,8 @@ MONITORING = {"PodMonitor", "PrometheusRule", "ConfigMap"}
 KINDS = {
     "kserve": {"ServingRuntime", "InferenceService", "PodDisruptionBudget", *MONITORING},
     "runtime": {"ClusterServingRuntime", "PodMonitor"},
+    "knative": {"ServingRuntime", "InferenceService", "PodDisruptionBudget", *MONITORING},
+    "knative-runtime": {"ServingRuntime"},
     "deployment": {"Deployment", "Service", "PodDisruptionBudget", *MONITORING},
 }
 
@@ -50,7 +52,7 @@ def cluster(tmp_path_factory):
         --endpoint-reconciler-type=none --secure-port={port} --cert-dir=. --token-auth-file=tokens
         --authorization-mode=RBAC --service-account-key-file=key --service-account-signing-key-file=key
         --service-account-issuer=https://kubernetes.default.svc --service-cluster-ip-range=10.0.0.0/24
-        --disable-admission-plugins=ServiceAccount"""
+        --disable-admission-plugins=ServiceAccount --feature-gates=ImageVolume=true"""
 
     def call(*command, **options):
         return run(*command, env=env, **options)
@@ -77,8 +79,8 @@ def cluster(tmp_path_factory):
 
 def test_each_mode_has_a_values_file():
     modes = json.loads((CHART / "values.schema.json").read_text())["properties"]["mode"]["enum"]
-    assert {file.name for file in (CHART / "ci").iterdir()} == {f"{mode}-values.yaml" for mode in modes}
-    assert set(modes) == set(KINDS)
+    assert {file.name for file in (CHART / "ci").iterdir()} == {f"{mode}-values.yaml" for mode in KINDS}
+    assert {*modes, "knative", "knative-runtime"} == set(KINDS)
 
 
 @pytest.mark.parametrize("mode", KINDS)
@@ -87,8 +89,8 @@ def test_install_and_upgrade(cluster, mode):
     cluster("helm", "install", *release)
     cluster("helm", "upgrade", *release, "--set", "image=registry.example/kserve-llm:next")
     manifest = cluster("helm", "get", "manifest", mode)
-    live = json.loads(cluster("kubectl", "get", "-o", "json", "-f", "-", input=manifest))["items"]
-    assert {each["kind"] for each in live} == KINDS[mode]
+    live = json.loads(cluster("kubectl", "get", "-o", "json", "-f", "-", input=manifest))
+    assert {each["kind"] for each in live.get("items", [live])} == KINDS[mode]
     assert "kserve-llm:next" in json.dumps(live)
     # Helm 3 only warns of a field that the API server does not know, and no Helm installs the test pod.
     manifest += cluster("helm", "get", "hooks", mode)
@@ -105,7 +107,14 @@ def test_the_pod_meets_the_restricted_security_standard(cluster):
     assert "violates PodSecurity" in cluster(*create, input=json.dumps(pod), fails=True)
 
 
-@pytest.mark.parametrize("mode", KINDS)
+def test_a_deployment_mounts_an_oci_model_as_an_image_volume(cluster):
+    values = ["-f", CHART / "ci/deployment-values.yaml", "--set", "model.uri=oci://registry.example/smol:1"]
+    manifest = cluster("helm", "template", "oci", CHART, *values, "--show-only", "templates/deployment.yaml")
+    create = ["kubectl", "create", "--dry-run=server", "--validate=strict", "-o", "yaml", "-f", "-"]
+    assert "reference: registry.example/smol:1" in cluster(*create, input=manifest)
+
+
+@pytest.mark.parametrize("mode", ["kserve", "runtime", "deployment"])
 def test_a_misspelt_field_in_a_template_fails(cluster, mode, tmp_path):
     if run("helm", "version", "--short").startswith("v3"):
         pytest.skip("Helm 3 only warns of unknown fields")

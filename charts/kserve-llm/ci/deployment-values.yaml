@@ -14,3 +14,7 @@ topologySpreadConstraints:
     topologyKey: kubernetes.io/hostname
     whenUnsatisfiable: ScheduleAnyway
     labelSelector: {matchLabels: {app.kubernetes.io/name: kserve-llm}}
+podLabels: {team: search}
+podSecurityContext: {fsGroup: 1000}
+volumes: [{name: template, configMap: {name: template}}]
+volumeMounts: [{name: template, mountPath: /mnt/template, readOnly: true}]

@@ -23,3 +23,9 @@ tracing: {endpoint: "http://collector.monitoring.svc:4318"}
 podAnnotations: {team: search}
 nodeSelector: {accelerator: h100}
 tolerations: [{key: nvidia.com/gpu, operator: Exists}]
+podLabels: {team: search}
+podSecurityContext: {fsGroup: 1000}
+priorityClassName: serving
+volumes: [{name: template, configMap: {name: template}}]
+volumeMounts: [{name: template, mountPath: /mnt/template, readOnly: true}]
+runtimeClassName: nvidia

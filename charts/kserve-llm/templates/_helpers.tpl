@@ -25,13 +25,55 @@ prometheus.kserve.io/path: /metrics
 {{- end }}
 
 {{- define "kserve-llm.securityContext" -}}
-runAsNonRoot: true
-runAsUser: 1000
-runAsGroup: 1000
-readOnlyRootFilesystem: true
-allowPrivilegeEscalation: false
-capabilities: {drop: [ALL]}
-seccompProfile: {type: RuntimeDefault}
+{{- $context := dict "runAsNonRoot" true "runAsUser" 1000 "runAsGroup" 1000 "readOnlyRootFilesystem" true }}
+{{- $_ := set $context "allowPrivilegeEscalation" false }}
+{{- $_ := set $context "capabilities" (dict "drop" (list "ALL")) }}
+{{- $_ := set $context "seccompProfile" (dict "type" "RuntimeDefault") }}
+{{- /*
+Only a process of the sidecar's user and group can read an oci:// model. KServe gives both containers that user, and the
+sidecar no group, so this one names none either. Without a sidecar, user 1000 gets group 1000 from the image.
+*/}}
+{{- if or (eq .Values.mode "runtime") (and (eq .Values.mode "kserve") (hasPrefix "oci://" .Values.model.uri)) }}
+{{- $_ := unset $context "runAsGroup" }}
+{{- end }}
+{{- /* A container's field would hide the pod's. */}}
+{{- range $name, $_ := .Values.podSecurityContext }}
+{{- $_ := unset $context $name }}
+{{- end }}
+{{- range $name, $value := .Values.securityContext }}
+{{- $_ := set $context $name $value }}
+{{- if kindIs "invalid" $value }}{{ $_ := unset $context $name }}{{ end }}
+{{- end }}
+{{- toYaml $context }}
+{{- end }}
+
+{{/* Not empty in Knative mode. */}}
+{{- define "kserve-llm.knative" -}}
+{{ if eq (toString .Values.deploymentMode) "Knative" }}{{ .Values.knative.protocol }}{{ end }}
+{{- end }}
+
+{{/* Longer than the server's own limit, so that the client gets the server's error and not a cut stream. */}}
+{{- define "kserve-llm.routeTimeout" -}}
+{{- $seconds := add .Values.seconds.request 10 }}
+{{- if include "kserve-llm.knative" . }}{{ min $seconds .Values.knative.maxTimeout }}{{ else }}{{ $seconds }}{{ end }}
+{{- end }}
+
+{{/* Not empty where the pod has a GPU, which may be asked for in `resources` too, as a MIG slice is. */}}
+{{- define "kserve-llm.onGpu" -}}
+{{- if .Values.gpu.count }}yes{{ end }}
+{{- range $name, $count := (.Values.resources | default dict).limits }}
+{{- if and (or (eq $name $.Values.gpu.resource) (hasPrefix "nvidia.com/" $name)) (ne (toString $count) "0") }}yes{{ end }}
+{{- end }}
+{{- end }}
+
+{{/* The workflow that publishes the chart notes where its images are. */}}
+{{- define "kserve-llm.image" -}}
+{{- if .Values.image }}{{ .Values.image }}
+{{- else }}
+{{- with index (.Chart.Annotations | default dict) "kserve-llm/images" }}
+{{- . }}:{{ $.Chart.AppVersion }}-{{ if include "kserve-llm.onGpu" $ }}cuda{{ else }}cpu{{ end }}
+{{- end }}
+{{- end }}
 {{- end }}
 
 {{- define "kserve-llm.secretEnv" -}}

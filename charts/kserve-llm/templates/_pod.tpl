@@ -3,16 +3,24 @@ A pod has two halves. KServe joins them, from the runtime and the InferenceServi
 This is the half that every model shares.
 */}}
 {{- define "kserve-llm.runtime" -}}
+{{- $knative := include "kserve-llm.knative" . }}
+{{- $ready := printf "httpGet: {path: /v2/health/ready, port: %d}" (int .Values.ports.http) }}
+{{- $live := printf "httpGet: {path: /v2/health/live, port: %d}" (int .Values.ports.http) }}
+{{- if eq $knative "grpc" }}
+{{- /* Knative would send an HTTP liveness probe to the one port. */}}
+{{- $ready = printf "grpc: {port: %d}" (int .Values.ports.grpc) }}
+{{- $live = printf "grpc: {port: %d, service: liveness}" (int .Values.ports.grpc) }}
+{{- end -}}
 container:
   name: kserve-container
-  image: {{ .Values.image | quote }}
+  image: {{ include "kserve-llm.image" . | quote }}
   imagePullPolicy: {{ .Values.imagePullPolicy }}
   command: [python, -m, kserve_llm]
   args:
     - --model_name={{ if eq .Values.mode "deployment" }}{{ .Release.Name }}{{ else }}{{`{{.Name}}`}}{{ end }}
     - --http_port={{ .Values.ports.http }}
     - --grpc_port={{ .Values.ports.grpc }}
-    - --request_timeout={{ int .Values.seconds.request }}
+    - --request_timeout={{ sub (include "kserve-llm.routeTimeout" .) 10 }}
     - --grace_period={{ int .Values.seconds.drain }}
   env:
     - {name: HOME, value: /tmp}
@@ -21,26 +29,34 @@ container:
     - {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ .Values.tracing.endpoint | quote }}}
     {{- end }}
   ports:
+    {{- if eq $knative "grpc" }}
+    - {name: h2c, containerPort: {{ .Values.ports.grpc }}, protocol: TCP}
+    {{- else if $knative }}
+    - {containerPort: {{ .Values.ports.http }}, protocol: TCP}
+    {{- else }}
     - {name: http, containerPort: {{ .Values.ports.http }}, protocol: TCP}
     - {name: grpc, containerPort: {{ .Values.ports.grpc }}, protocol: TCP}
+    {{- end }}
   startupProbe:
-    httpGet: {path: /v2/health/ready, port: {{ .Values.ports.http }}}
+    {{ $ready }}
     periodSeconds: 5
     timeoutSeconds: 5
     failureThreshold: {{ div (int .Values.seconds.startup) 5 }}
   readinessProbe:
-    httpGet: {path: /v2/health/ready, port: {{ .Values.ports.http }}}
+    {{ $ready }}
     periodSeconds: 5
     timeoutSeconds: 5
     failureThreshold: 2
   livenessProbe:
-    httpGet: {path: /v2/health/live, port: {{ .Values.ports.http }}}
+    {{ $live }}
     periodSeconds: 10
     timeoutSeconds: 5
     failureThreshold: 3
+  {{- if not $knative }}
   lifecycle:
     preStop:
       exec: {command: [sleep, {{ int .Values.seconds.preStop | quote }}]}
+  {{- end }}
   terminationMessagePolicy: FallbackToLogsOnError
   securityContext: {{- include "kserve-llm.securityContext" . | nindent 4 }}
   volumeMounts:
@@ -57,9 +73,6 @@ volumes:
 {{- $plain := eq $v.mode "deployment" }}
 {{- $claims := dict }}
 {{- $files := include "kserve-llm.secretFiles" . | fromYaml }}
-{{- if and $plain (hasPrefix "pvc://" $v.model.uri) }}
-{{- $_ := set $claims "models" (include "kserve-llm.claim" $v.model.uri | fromYaml) }}
-{{- end }}
 {{- if hasPrefix "pvc://" $v.draftModel.uri }}
 {{- $_ := set $claims "draft" (include "kserve-llm.claim" $v.draftModel.uri | fromYaml) }}
 {{- end }}
@@ -71,19 +84,32 @@ volumes:
 {{- $gpus := dict $v.gpu.resource $v.gpu.count }}
 {{- $resources = merge $resources (dict "requests" $gpus "limits" $gpus) }}
 {{- end }}
-{{- /* A GPU may be asked for in `resources` too, as a MIG slice is. */}}
-{{- $onGpu := false }}
-{{- range $name, $count := $resources.limits }}
-{{- if and (or (eq $name $v.gpu.resource) (hasPrefix "nvidia.com/" $name)) (ne (toString $count) "0") }}
-{{- $onGpu = true }}
-{{- end }}
-{{- end }}
+{{- $onGpu := include "kserve-llm.onGpu" . }}
 {{- if $v.gpu.kernelCache }}
 {{- if not $onGpu }}
 {{- fail "gpu.kernelCache keeps compiled GPU kernels, so it needs gpu.count" }}
 {{- end }}
 {{- $_ := set $claims "kernels" (include "kserve-llm.claim" $v.gpu.kernelCache | fromYaml) }}
-{{- end -}}
+{{- end }}
+{{- /* A pod that has one claim as two volumes may never start. So each claim is one volume, under one name. */}}
+{{- $names := dict }}
+{{- range $v.volumes }}
+{{- if .persistentVolumeClaim }}{{ $_ := set $names .persistentVolumeClaim.claimName .name }}{{ end }}
+{{- end }}
+{{- $theirs := keys $names }}
+{{- range $name, $source := $claims }}
+{{- $_ := set $names $source.claim (get $names $source.claim | default $name) }}
+{{- end }}
+{{- if hasPrefix "pvc://" $v.model.uri }}
+{{- $source := include "kserve-llm.claim" $v.model.uri | fromYaml }}
+{{- if or $plain (hasKey $names $source.claim) }}
+{{- $_ := set $claims "models" $source }}
+{{- $_ := set $names $source.claim (get $names $source.claim | default "models") }}
+{{- end }}
+{{- end }}
+{{- $image := and $plain (hasPrefix "oci://" $v.model.uri) -}}
+{{- /* KServe fetches or mounts the rest. From the hub, the server itself takes only the files that it needs. */}}
+storageUri: {{ if or $claims.models (hasPrefix "hf://" $v.model.uri) }}""{{ else }}{{ quote $v.model.uri }}{{ end }}
 container:
   args:
     {{- if hasPrefix "hf://" $v.model.uri }}
@@ -92,6 +118,8 @@ container:
     {{- with $hub._1 }}
     - {{ print "--model_revision=" . | quote }}
     {{- end }}
+    {{- else if $image }}
+    - --model_dir=/mnt/image/models
     {{- else if and $plain (not $claims.models) }}
     - {{ print "--model_id=" $v.model.uri | quote }}
     {{- else }}
@@ -162,7 +190,16 @@ container:
   resources: {{ toJson $resources }}
   volumeMounts:
     {{- range $name, $source := $claims }}
-    - {name: {{ $name }}, mountPath: /mnt/{{ $name }}, subPath: {{ quote $source.folder }}, readOnly: {{ ne $name "kernels" }}}
+    - name: {{ get $names $source.claim | quote }}
+      mountPath: /mnt/{{ $name }}
+      subPath: {{ quote $source.folder }}
+      readOnly: {{ ne $name "kernels" }}
+    {{- end }}
+    {{- if $image }}
+    - {name: image, mountPath: /mnt/image, readOnly: true}
+    {{- end }}
+    {{- range $v.volumeMounts }}
+    - {{ toJson . }}
     {{- end }}
     {{- range $name, $_ := $files }}
     - {name: {{ $name }}, mountPath: /mnt/{{ $name }}, readOnly: true}
@@ -171,18 +208,34 @@ container:
     - {name: processors, mountPath: /mnt/processors, readOnly: true}
     {{- end }}
 pod:
+  {{- if not (include "kserve-llm.knative" .) }}
   # The server needs a moment after the drain, to end the streams that are left with an error.
   terminationGracePeriodSeconds: {{ add $v.seconds.preStop $v.seconds.drain 15 }}
+  {{- end }}
   enableServiceLinks: false
   automountServiceAccountToken: false
-  {{- range list "serviceAccountName" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" }}
+  {{- with $v.podSecurityContext }}
+  securityContext: {{ toJson . }}
+  {{- end }}
+  {{- range splitList " " "serviceAccountName priorityClassName runtimeClassName nodeSelector tolerations affinity topologySpreadConstraints" }}
   {{- if get $v . }}
   {{ . }}: {{ get $v . | toJson }}
   {{- end }}
   {{- end }}
   volumes:
     {{- range $name, $source := $claims }}
-    - {name: {{ $name }}, persistentVolumeClaim: {claimName: {{ quote $source.claim }}, readOnly: {{ ne $name "kernels" }}}}
+    {{- if and (eq $name (get $names $source.claim)) (not (has $source.claim $theirs)) }}
+    - name: {{ $name }}
+      persistentVolumeClaim:
+        claimName: {{ quote $source.claim }}
+        readOnly: {{ ne $source.claim (dig "kernels" "claim" "" $claims) }}
+    {{- end }}
+    {{- end }}
+    {{- if $image }}
+    - {name: image, image: {reference: {{ trimPrefix "oci://" $v.model.uri | quote }}}}
+    {{- end }}
+    {{- range $v.volumes }}
+    - {{ toJson . }}
     {{- end }}
     {{- range $name, $file := $files }}
     {{- include "kserve-llm.secretVolume" (dict "name" $name "from" $file) | nindent 4 }}

@@ -22,7 +22,7 @@ spec:
     matchLabels: {{- include "kserve-llm.selector" . | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "kserve-llm.labels" . | nindent 8 }}
+      labels: {{- merge (include "kserve-llm.labels" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
       {{- with .Values.podAnnotations }}
       annotations: {{ toJson . }}
       {{- end }}

@@ -1,14 +1,16 @@
 {{- if eq .Values.mode "kserve" }}
 {{- $model := include "kserve-llm.model" . | fromYaml }}
 {{- $scaling := .Values.autoscaling }}
+{{- $knative := include "kserve-llm.knative" . }}
+{{- $keda := and $scaling.enabled (not $knative) }}
 apiVersion: serving.kserve.io/v1beta1
 kind: InferenceService
 metadata:
   name: {{ .Release.Name }}
   labels: {{- include "kserve-llm.labels" . | nindent 4 }}
   annotations:
-    serving.kserve.io/deploymentMode: Standard
-    {{- if $scaling.enabled }}
+    serving.kserve.io/deploymentMode: {{ if $knative }}Knative{{ else }}Standard{{ end }}
+    {{- if $keda }}
     serving.kserve.io/autoscalerClass: keda
     {{- end }}
 spec:
@@ -16,9 +18,12 @@ spec:
     {{- with .Values.podAnnotations }}
     annotations: {{ toJson . }}
     {{- end }}
+    {{- with .Values.podLabels }}
+    labels: {{ toJson . }}
+    {{- end }}
     minReplicas: {{ .Values.replicas }}
-    maxReplicas: {{ ternary $scaling.maxReplicas .Values.replicas $scaling.enabled }}
-    {{- if $scaling.enabled }}
+    maxReplicas: {{ ternary $scaling.maxReplicas (max 1 .Values.replicas) $scaling.enabled }}
+    {{- if $keda }}
     autoScaling:
       metrics:
         - type: External
@@ -30,20 +35,25 @@ spec:
                 sum(vllm:num_requests_running{ {{- include "kserve-llm.series" . -}} })
                 + sum(vllm:num_requests_waiting{ {{- include "kserve-llm.series" . -}} })
             target: {type: Value, value: {{ quote $scaling.sequencesPerReplica }}}
+    {{- else if $scaling.enabled }}
+    scaleMetric: concurrency
+    scaleTarget: {{ $scaling.sequencesPerReplica }}
     {{- end }}
-    # Longer than the server's own limit, so that the client gets the server's error and not a cut stream.
-    timeout: {{ add .Values.seconds.request 10 }}
+    timeout: {{ include "kserve-llm.routeTimeout" . }}
+    {{- if not $knative }}
     deploymentStrategy:
       type: RollingUpdate
       rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    {{- else if lt (int .Values.knative.canaryTrafficPercent) 100 }}
+    canaryTrafficPercent: {{ .Values.knative.canaryTrafficPercent }}
+    {{- end }}
     {{- include "kserve-llm.fields" $model.pod | nindent 4 }}
     model:
       modelFormat: {name: huggingface}
       runtime: {{ .Release.Name }}
       protocolVersion: v2
-      {{- /* The server fetches from the hub itself: it takes only the files that it needs. */}}
-      {{- if not (hasPrefix "hf://" .Values.model.uri) }}
-      storageUri: {{ quote .Values.model.uri }}
+      {{- with $model.storageUri }}
+      storageUri: {{ quote . }}
       {{- end }}
       {{- include "kserve-llm.fields" $model.container | nindent 6 }}
 {{- end }}

@@ -12,7 +12,8 @@ spec:
   selector:
     matchLabels: {{- include "kserve-llm.selector" . | nindent 6 }}
   podMetricsEndpoints:
-    - {port: http, path: /metrics, interval: 15s}
+    {{- /* Knative renames the port. */}}
+    - {port: {{ if include "kserve-llm.knative" . }}user-port{{ else }}http{{ end }}, path: /metrics, interval: 15s}
 {{- end }}
 {{- if $monitoring.alerts }}
 ---
@@ -25,7 +26,12 @@ spec:
   groups:
     - name: kserve-llm.{{ .Release.Namespace }}.{{ .Release.Name }}
       rules:
-        {{- .Files.Get "files/alerts.yaml" | replace "SERIES" $series | replace "FIRST_TOKEN_SECONDS" (toString $monitoring.firstTokenSeconds) | fromYamlArray | toYaml | nindent 8 }}
+        {{- $rules := list }}
+        {{- range .Files.Get "files/alerts.yaml" | replace "SERIES" $series | replace "FIRST_TOKEN_SECONDS" (toString $monitoring.firstTokenSeconds) | fromYamlArray }}
+        {{- /* Where it scales to zero, having no replica is no fault. */}}
+        {{- if or $.Values.replicas (ne .alert "KServeLLMDown") }}{{ $rules = append $rules . }}{{ end }}
+        {{- end }}
+        {{- toYaml $rules | nindent 8 }}
 {{- end }}
 {{- if $monitoring.dashboard }}
 {{- $source := dict "type" "prometheus" "uid" "${source}" }}

@@ -8,9 +8,13 @@ metadata:
 spec:
   labels: {{- include "kserve-llm.selector" . | nindent 4 }}
   annotations: {{- include "kserve-llm.scrape" . | nindent 4 }}
+    {{- if include "kserve-llm.knative" . }}
+    serving.knative.dev/progress-deadline: {{ add .Values.seconds.startup 600 }}s
+    {{- end }}
   supportedModelFormats:
     # Not selected automatically, so that installing it moves no existing model.
     - {name: huggingface, version: "1", autoSelect: false}
+  # V1 is for embedders and classifiers: it has no route that generates.
   protocolVersions: [v2, v1]
   {{- with .Values.imagePullSecrets }}
   imagePullSecrets: {{ toJson . }}

@@ -1,4 +1,4 @@
-{{- if ne .Values.mode "runtime" }}
+{{- if and (ne .Values.mode "runtime") (ne (include "kserve-llm.knative" .) "grpc") }}
 apiVersion: v1
 kind: Pod
 metadata:
@@ -11,12 +11,15 @@ spec:
   restartPolicy: Never
   automountServiceAccountToken: false
   enableServiceLinks: false
+  {{- with .Values.podSecurityContext }}
+  securityContext: {{ toJson . }}
+  {{- end }}
   {{- with .Values.imagePullSecrets }}
   imagePullSecrets: {{ toJson . }}
   {{- end }}
   containers:
     - name: generate
-      image: {{ quote .Values.image }}
+      image: {{ include "kserve-llm.image" . | quote }}
       imagePullPolicy: {{ .Values.imagePullPolicy }}
       securityContext: {{- include "kserve-llm.securityContext" . | nindent 8 }}
       resources:

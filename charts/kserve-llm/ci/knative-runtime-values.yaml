@@ -1,0 +1,4 @@
+mode: runtime
+deploymentMode: Knative
+knative: {protocol: grpc}
+image: registry.example/kserve-llm:cpu
