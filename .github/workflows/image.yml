@@ -1,4 +1,4 @@
-# Builds the images, and serves a model from the CPU ones. It pushes nothing.
+# Builds the images, and serves a model from the CPU ones. It pushes nothing: release.yml does, after this.
 name: image
 
 on:
@@ -6,6 +6,7 @@ on:
     branches: [main]
   pull_request:
     paths: [Dockerfile, .dockerignore, constraints.txt, pyproject.toml, setup.*, .github/workflows/image.yml]
+  workflow_call:
   workflow_dispatch:
 
 permissions:

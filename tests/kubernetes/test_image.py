@@ -9,15 +9,42 @@ from pathlib import Path
 
 import httpx
 import pytest
+import yaml
 
 from tests.kernels.cpu.kit import NATIVE
-from tests.kubernetes.programs import run
+from tests.kubernetes.programs import CHART, program, run
 from tests.support.server import serve
 from tests.support.shared import ROOT
 
+WORKFLOWS = ROOT / ".github/workflows"
 
-def test_the_workflow_passes_actionlint():
-    assert run("actionlint", ROOT / ".github/workflows/image.yml") == ""
+
+def test_the_workflows_pass_actionlint():
+    assert run("actionlint", *WORKFLOWS.iterdir()) == ""
+
+
+def test_a_release_packs_a_chart_that_names_its_own_images(tmp_path):
+    jobs = yaml.safe_load((WORKFLOWS / "release.yml").read_text())["jobs"]
+    scripts = {step["id"]: step["run"] for job in jobs.values() for step in job.get("steps", ()) if "id" in step}
+    shutil.copytree(CHART, tmp_path / "charts/kserve-llm")
+    (tmp_path / "pyproject.toml").write_text('version = "1.2.3"\n')
+    env = {"PATH": f"{Path(program('helm')).parent}{os.pathsep}{os.defpath}", "HOME": str(tmp_path)}
+    env |= {"REGISTRY": "registry.example", "GITHUB_REPOSITORY_OWNER": "Some-One", "GITHUB_OUTPUT": "names"}
+
+    def step(name, fails=False, **more):
+        return run("bash", "-ec", scripts[name], cwd=tmp_path, env=env | more, fails=fails)
+
+    assert "another version" in step("names", True, GITHUB_REF_NAME="v1.2.4")
+    assert "repository variable" in step("names", True, GITHUB_REF_NAME="v1.2.3", REGISTRY="")
+    step("names", GITHUB_REF_NAME="v1.2.3")
+    names = (line.split("=") for line in (tmp_path / "names").read_text().split())
+    step("package", **{name.upper(): value for name, value in names})
+    for gpus, target in enumerate(["cpu", "cuda"]):
+        values = f"model.uri=hf://a/b,gpu.count={gpus}"
+        manifest = run("helm", "template", "llm", tmp_path / "kserve-llm-1.2.3.tgz", "--set", values)
+        assert set(re.findall(r'image: "?([^"\s]+)', manifest)) == {
+            f"registry.example/some-one/kserve-llm:1.2.3-{target}"
+        }
 
 
 @pytest.mark.slow
