@@ -55,6 +55,7 @@ class CacheManager:
         self._step_tokens = info.max_num_batched_tokens
         self._pool = BlockPool(info.num_blocks)
         self._states = BlockPool(info.state_rows) if info.state_rows else None
+        self.blocks = info.num_blocks
         self._on_release = on_release
         self._progress = defaultdict[Sequence, _Progress](_Progress)
         self._running = 0
@@ -64,6 +65,14 @@ class CacheManager:
         """Or as large a share of them as the states in use are of theirs."""
         pool, states = self._pool, self._states
         return pool.used if states is None else max(pool.used, -(-states.used * pool.size // states.size))
+
+    @property
+    def free_blocks(self) -> int:
+        return self._pool.free
+
+    def blocks_for(self, tokens: int) -> int:
+        """How many a sequence of this length holds."""
+        return sum(group.held_blocks(tokens, self._step_tokens) for group in self._groups.values())
 
     def report_blocks(self, sequence: Sequence) -> tuple[int, "array[int]"]:
         """A running sequence's `old_blocks` and `new_blocks`, for its entry in a batch."""
@@ -241,10 +250,14 @@ class CacheManager:
     def _block_hashes(self, sequence: Sequence, count: int) -> list[bytes]:
         """At least `count` blocks' hashes. Each covers all that the block's keys and values depend on."""
         hashes, job = self._progress[sequence].hashes, sequence.job
-        for index in range(len(hashes), count):
+        if len(hashes) < count:
             root = (job.cache_salt, job.adapter, sequence.long_rope)
-            parent = hashes[-1] if hashes else sha256(ascii(root).encode()).digest()
-            hashes.append(sha256(parent + sequence.block_content(index)).digest())
+            shared = sequence.prompt.hashes.setdefault(root, [])
+            hashes += shared[len(hashes) : count]
+            for index in range(len(hashes), count):
+                parent = hashes[-1] if hashes else sha256(ascii(root).encode()).digest()
+                hashes.append(sha256(parent + sequence.block_content(index)).digest())
+            shared += hashes[len(shared) : sequence.prompt_length // BLOCK_SIZE]
         return hashes
 
 

@@ -14,7 +14,7 @@ from kserve_llm.engine.cache import CacheManager
 from kserve_llm.engine.draft_model import DraftModel
 from kserve_llm.engine.images.queue import ImageQueue
 from kserve_llm.engine.scheduler import ScheduledChunk, Scheduler
-from kserve_llm.engine.sequence import Sequence
+from kserve_llm.engine.sequence import Sequence, sequences_of
 from kserve_llm.engine.speculate import Drafter
 from kserve_llm.errors import GenerationFailed, is_out_of_memory
 from kserve_llm.models.batch import Batch, BatchEntry
@@ -80,7 +80,7 @@ class Engine:
         return stats
 
     def submit(self, jobs: list[Job]) -> None:
-        sequences = [Sequence(job, self.info) for job in jobs]
+        sequences = sequences_of(jobs, self.info)
         self.scheduler.add(sequences)
         for sequence in sequences:
             job = sequence.job

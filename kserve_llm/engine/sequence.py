@@ -4,6 +4,7 @@ import time
 from array import array
 from collections.abc import Iterable
 from concurrent.futures import Future
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,19 +17,32 @@ from kserve_llm.sampling.rows import BadWords, History, Row
 from kserve_llm.types import BLOCK_SIZE, FinishReason, Job, ModelInfo, ScoredToken, Start
 
 
+class Prompt:
+    """What the choices of one prompt have in common, so that work in proportion to its length is done once."""
+
+    def __init__(self, job: Job) -> None:
+        self.tokens = array("i", job.prompt)
+        self.hashes: dict[object, list[bytes]] = {}  # of its full blocks, for the cache
+        self.looked_up = False
+        self.bad_words = BadWords(job.bad_words) if job.bad_words else None
+
+    @cached_property
+    def distinct(self) -> NDArray[np.int32]:
+        return np.unique(self.tokens)
+
+
 class Sequence:
     """A job's tokens and state. Some tokens are known and fewer are computed, and steps close the gap."""
 
-    def __init__(self, job: Job, info: ModelInfo) -> None:
-        self.job, self.sampling = job, job.sampling
-        self.tokens = array("i", job.prompt)
+    def __init__(self, job: Job, info: ModelInfo, prompt: Prompt) -> None:
+        self.job, self.sampling, self.prompt = job, job.sampling, prompt
+        self.tokens = prompt.tokens  # copied when it first grows
         self.prompt_length = len(job.prompt)
         self.images = PromptImages(job.images) if job.images else None
         # A step in flight may have sampled for it: from this row on, one token and up to all of that step's draft.
         self.pending_row: int | None = None
         self.pending_draft: list[int] = []
         self.computed = 0  # without the pending draft
-        self.priority = 0  # its place in the queue, lowest first
         self.slot: int | None = None  # while it runs: its row in the device's tables
         self.done = False
         self._rope_switch = info.rope_switch
@@ -36,9 +50,9 @@ class Sequence:
 
         sampling = job.sampling
         penalized = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-        self.history = History(array("i") if info.encoder_len else job.prompt) if penalized else None
+        self.history = History([] if info.encoder_len else prompt.distinct) if penalized else None
         self._eos_token_ids = info.eos_token_ids if job.eos_token_ids is None else job.eos_token_ids
-        self._bad_words = BadWords(job.bad_words) if job.bad_words else None
+        self._bad_words = prompt.bad_words
         self.matcher: Future[GrammarMatcher] | None = None
         self.processors: ProcessorList | None = None
         self.drafter: Drafter | None = None
@@ -59,6 +73,11 @@ class Sequence:
     @property
     def awaits_images(self) -> bool:
         return self.images is not None and bool(self.images.missing)
+
+    @property
+    def is_ready(self) -> bool:
+        """For a slot."""
+        return self.pending_row is None and (self.matcher is None or self.matcher.done()) and not self.awaits_images
 
     @property
     def needs_long_rope(self) -> bool:
@@ -101,6 +120,8 @@ class Sequence:
     def accept(self, token: int) -> FinishReason | None:
         """Take a sampled token, and say whether it ends the reply."""
         sampling = self.sampling
+        if self.tokens is self.prompt.tokens:
+            self.tokens = self.tokens[:]
         self.tokens.append(token)
         if self.processors is not None:
             self.processors.accept(token)
@@ -117,3 +138,13 @@ class Sequence:
         if self.drafter is not None:
             self.drafter.observe(token)
         return None
+
+
+def sequences_of(jobs: list[Job], info: ModelInfo) -> list[Sequence]:
+    """One request's. The choices of a prompt follow each other, and their jobs hold the very same list."""
+    sequences: list[Sequence] = []
+    for job in jobs:
+        last = sequences[-1].job if sequences else None
+        same = last and last.prompt is job.prompt and last.images is job.images and last.bad_words is job.bad_words
+        sequences.append(Sequence(job, info, sequences[-1].prompt if same else Prompt(job)))
+    return sequences

@@ -14,8 +14,8 @@ from kserve_llm.sampling.processors import ProcessorList
 class History:
     """The tokens that a sequence's penalties count."""
 
-    def __init__(self, prompt: Sequence[int]) -> None:
-        self.prompt = np.unique(prompt)
+    def __init__(self, prompt: Sequence[int] | NDArray[np.int32]) -> None:
+        self.prompt = np.unique(prompt) if isinstance(prompt, Sequence) else prompt  # an array has no token twice
         self.reply: Counter[int] = Counter()
         self.on_device = False  # whether a GPU holds these counts in the sequence's slot, and keeps them up
 

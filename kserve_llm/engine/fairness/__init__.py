@@ -1,0 +1,1 @@
+"""Sharing slots, blocks and the reading of prompts among tenants, and among each one's requests."""
