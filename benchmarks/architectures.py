@@ -41,6 +41,13 @@ SHAPES = {
         | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 384},
         "packed",
     ),
+    "Qwen3.5": Shape(  # Qwen3.5-0.8B, without its vision tower
+        {"model_type": "qwen3_5_text", "vocab_size": 248_320, "hidden_size": 1024, "num_hidden_layers": 24}
+        | {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256, "intermediate_size": 3584}
+        | {"linear_num_key_heads": 16, "linear_num_value_heads": 16, "tie_word_embeddings": True},
+        "fallback",
+        state_bytes=4 * 16 * 128 * 128,
+    ),
 }
 TOY = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 16}
 TIMED = ("single", "busy")

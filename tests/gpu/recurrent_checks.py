@@ -3,6 +3,7 @@
 import functools
 import logging
 import random
+import tempfile
 from unittest import TestCase, mock
 
 import torch
@@ -12,6 +13,10 @@ from kserve_llm.kernels.base import Segments
 from kserve_llm.kernels.check import _Data, compare
 from kserve_llm.kernels.recurrent import Convolution, Scan, StateLayout
 from tests.gpu.checks import GPU, unchecked
+from tests.models.fused.test_families import assert_as_transformers, make_jobs
+from tests.support.checkpoints.families import save_family
+from tests.support.engine import load_engine
+from tests.support.runner import load, random_prompts, reference_logprobs, runner_logprobs
 
 REAL = {
     "qwen3.5-0.8b": {"heads": 16, "key_heads": 16, "key_dim": 128, "value_dim": 128, "delta": True},
@@ -108,6 +113,31 @@ def a_broken_scan_gives_way(device):
         ):
             compare(trial, kernels)
         assert said in log.output[0]
+
+
+def assert_replies_as_transformers(folder, device):
+    """In float32, through chunks, a saved state, and drafts that hit and miss."""
+    sizes = {"max_num_seqs": 4, "max_num_batched_tokens": 32, "max_model_len": 128}
+    engine, jobs = load_engine(folder, device=device, dtype="float32", **sizes), make_jobs()
+    replies = engine.generate(jobs) + engine.generate(jobs[-1:])
+    assert_as_transformers(folder, [*jobs, jobs[-1]], replies, 1e-3)
+    assert (engine.info.path, engine.stats().prefix_hit_tokens > 0) == ("fused", True)
+    return engine
+
+
+def half_precision_is_as_close_as_transformers(device, family, **settings):
+    """The chunks are long enough for a GPU to scan them as matrix products."""
+    with tempfile.TemporaryDirectory() as folder:
+        save_family(folder, family, dtype=torch.bfloat16)
+        sizes = {"max_num_seqs": 4, "max_num_batched_tokens": 128, "max_model_len": 256}
+        runner, prompts = load(folder, device=device, **sizes | settings), random_prompts([150, 9, 41])
+        exact, theirs = (reference_logprobs(folder, prompts, kind) for kind in (torch.float32, torch.bfloat16))
+    ours = runner_logprobs(runner, prompts, chunk=70)
+    error, allowed = ((torch.cat(each) - torch.cat(exact)).abs().mean() for each in (ours, theirs))
+    assert error <= 1.5 * allowed
+    if runner.info.batch_invariant:
+        assert torch.equal(runner_logprobs(runner, prompts[:1], chunk=23, decode=12)[0], ours[0])
+    return runner
 
 
 def compiles(capability, dtype, model):

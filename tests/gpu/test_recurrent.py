@@ -1,4 +1,4 @@
-"""On a GPU: the kernels of recurrent layers against their references."""
+"""On a GPU: the kernels of recurrent layers against their references, and hybrid models against transformers."""
 
 import functools
 
@@ -9,6 +9,7 @@ from kserve_llm.kernels.check import compare
 from tests.gpu import recurrent_checks
 from tests.gpu.checks import GPU, unchecked
 from tests.gpu.recurrent_checks import REAL
+from tests.support.checkpoints.families import save_family
 
 pytestmark = pytest.mark.gpu
 
@@ -38,3 +39,23 @@ def test_batch_invariance(model):
 
 def test_chunks_survive_one_token_repeated():
     recurrent_checks.chunks_survive_one_token_repeated(GPU, "bfloat16")
+
+
+def assert_in_graphs(runner):
+    assert (runner.info.kernels, runner.kernels.replaced) == ("triton", [])
+    assert runner.graph_states is not None
+    assert "scanning in chunks" in runner.kernels.fast_paths
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "lfm2", "granite4"])
+def test_the_engine_replies_as_transformers(tmp_path, family):
+    engine = recurrent_checks.assert_replies_as_transformers(save_family(tmp_path, family), GPU)
+    assert_in_graphs(engine.runner)
+    assert engine.stats().accepted_draft_tokens > 0
+
+
+@pytest.mark.parametrize(("family", "invariant"), [("qwen3.5", False), ("qwen3.5", True), ("granite4", False)])
+def test_the_engine_in_bfloat16(family, invariant):
+    runner = recurrent_checks.half_precision_is_as_close_as_transformers(GPU, family, batch_invariant=invariant)
+    assert_in_graphs(runner)
+    assert runner.info.batch_invariant == invariant

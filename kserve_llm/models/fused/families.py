@@ -119,6 +119,7 @@ FAMILIES = {  # by model_type
     "qwen3_5_moe_text": replace(_QWEN3_5, routing=replace(routes.QWEN_SHARED, normalizes=True)),
     "qwen3_next": replace(_QWEN3_5, routing=routes.QWEN_SHARED, dense=routes.qwen_dense),
     "lfm2": replace(_LFM2, mlp_size=recurrences.lfm2_mlp_size),
+    "lfm2_moe": replace(_LFM2, routing=routes.LFM2, dense=routes.lfm2_dense),
     "granitemoehybrid": replace(
         _BIASED,
         mixers={"linear_attention": "mamba2"},

@@ -55,6 +55,16 @@ class RoutedMLP(Part):
         if routing.balanced:
             bias = reader.vector(f"{router}.e_score_correction_bias", spec.count)
             spec = replace(spec, choice_bias=bias, scales=torch.full_like(bias, model.setting("routed_scaling_factor")))
+        elif routing.choice_bias:
+            scales = torch.full(
+                [spec.count], float(model.setting("routed_scaling_factor")), device=reader.kernels.device
+            )
+            has_bias = model.setting("use_expert_bias")
+            spec = replace(
+                spec,
+                scales=scales,
+                choice_bias=reader.vector(f"{layer}.{routing.choice_bias}", spec.count) if has_bias else None,
+            )
         own = reader.rank.shard(spec.width)
 
         def read() -> Iterator[Expert]:

@@ -19,6 +19,7 @@ class Routing:
     sigmoid: bool = False
     normalizes: str | bool = True
     balanced: bool = False  # DeepSeek's choice: with a bias, among the best groups, and scaled
+    choice_bias: str | None = None  # LFM2's: the same without groups, where this names the bias, if there is one
     weighs_inputs: bool = False
     bias: bool = False  # in the router and the experts
     clamped: bool = False  # gpt-oss's activation
@@ -69,6 +70,7 @@ LLAMA4 = Routing(
     shared="feed_forward.shared_expert",
     shared_width=("intermediate_size",),
 )
+LFM2 = replace(QWEN, routers=("feed_forward.gate",), sigmoid=True, choice_bias="feed_forward.expert_bias")
 GRANITE = Routing(routers=("block_sparse_moe.router.layer", "block_sparse_moe.router"), width="intermediate_size")
 GRANITE_SHARED = replace(GRANITE, shared="shared_mlp", shared_width=("shared_intermediate_size",))
 
@@ -79,6 +81,10 @@ def qwen_dense(config: Any, index: int) -> bool:
 
 def first_dense(config: Any, index: int) -> bool:
     return bool(index < config.first_k_dense_replace)
+
+
+def lfm2_dense(config: Any, index: int) -> bool:
+    return bool(index < config.num_dense_layers)
 
 
 def llama4_dense(config: Any, index: int) -> bool:

@@ -74,6 +74,10 @@ FAMILIES = {
     "qwen3.5-moe": ("qwen3_5_moe_text", _DELTA | _SHARED),
     "qwen3-next": ("qwen3_next", _DELTA | _SHARED | {"mlp_only_layers": [1], "linear_conv_kernel_dim": 3}),
     "lfm2": ("lfm2", _CONVOLUTIONS | {"conv_bias": True, "block_multiple_of": 32, "block_ffn_dim_multiplier": 1.2}),
+    "lfm2-moe": (
+        "lfm2_moe",
+        _CONVOLUTIONS | _ROUTED | {"num_experts": 6, "num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    ),
     "granite4": ("granitemoehybrid", _MAMBA | {"num_local_experts": 0}),
     "granite4-moe": (
         "granitemoehybrid",
