@@ -4,6 +4,7 @@ Activations are `[tokens, features]` or `[tokens, heads, width]`. A token's own 
 may be strided, as the slices of a joined projection are. Operations write into the caller's buffers.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -50,13 +51,22 @@ class AttentionSpec:
 
 @dataclass(frozen=True, slots=True)
 class LayerCache:
-    """One layer's pages, in the backend's own layout. Unwritten slots may hold anything, NaN included."""
+    """One layer's pages, in the backend's own layout. Unwritten slots may hold anything, NaN included.
+
+    A latent cache has a `value_dim` of 0 and one head: the end of each key is also its value.
+    """
 
     keys: Tensor
     values: Tensor
     kv_heads: int
     key_dim: int
     value_dim: int
+
+
+def heads_at_once(cache: LayerCache, heads: int) -> int:
+    """How many query heads read a KV head together. All of them share a latent one, so they take it in runs."""
+    sharing = heads // cache.kv_heads
+    return sharing if cache.value_dim else math.gcd(sharing, 16)
 
 
 @dataclass(frozen=True, slots=True)

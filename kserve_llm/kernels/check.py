@@ -5,6 +5,7 @@ Each trial returns whole buffers, so that a write outside its columns shows too.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate, cycle, product
 from typing import get_args
 
@@ -15,7 +16,7 @@ from kserve_llm.kernels.base import Activation, AttentionSpec, Layout, LowRankWe
 from kserve_llm.kernels.groups import GroupedWeight
 from kserve_llm.kernels.reference import Kernels
 from kserve_llm.kernels.weight import FORMATS, Weight
-from kserve_llm.types import BLOCK_SIZE
+from kserve_llm.types import BLOCK_SIZE, CacheGroup
 
 Trial = Callable[[Kernels], list[Tensor]]
 
@@ -88,7 +89,17 @@ def rope(
     data = _Data(kernels)
     buffer, joined = data.strided(rows, heads + kv_heads, width)
     table = data.normal(50, rotated, dtype=torch.float32)
-    kernels.rope(joined[:, :heads], joined[:, heads:], table, data.ints([row * 7 % 50 for row in range(rows)]))
+    table_rows = data.ints([row * 7 % 50 for row in range(rows)])
+    kernels.rope(joined[:, :heads], joined[:, heads:], table, table_rows)
+    alone, queries = data.strided(rows, heads, width)
+    kernels.rope(queries, queries[:, :0], table, table_rows, adjacent=True)
+    return [buffer, alone]
+
+
+def add(kernels: Kernels, rows: int = 3, width: int = 75) -> list[Tensor]:
+    data = _Data(kernels)
+    buffer, out = data.strided(rows, width)
+    kernels.add(data.strided(rows, width)[1], out, 0.3)
     return [buffer]
 
 
@@ -121,17 +132,23 @@ def attention(
     key_dim: int = 64,
     value_dim: int = 64,
     steps: Sequence[Sequence[tuple[int, int]]] = (((1, 270), (2, 2), (5, 140), (35, 70)), ((1, 21),)),
+    latent: bool = False,
 ) -> list[Tensor]:
     """A step is each sequence's new tokens and context length. The default ones reach every kind of tile."""
-    data, buffers = _Data(kernels), []
+    data, buffers, stored = _Data(kernels), [], (key_dim, 0 if latent else value_dim)
     for step in steps:
         counts, lengths = zip(*step, strict=True)
         whole, layout = data.layout(lengths, lengths), data.layout(counts, lengths)
-        cache = kernels.new_cache(len(step) * layout.block_tables.shape[1], kv_heads, key_dim, value_dim)
+        cache = kernels.new_cache(len(step) * layout.block_tables.shape[1], kv_heads, *stored)
         cache.keys.fill_(torch.nan)
         cache.values.fill_(torch.nan)
-        keys, values = (data.normal(len(whole.cache_slots), kv_heads, width) for width in (key_dim, value_dim))
+        keys, values = (data.normal(len(whole.cache_slots), kv_heads, width) for width in stored)
         kernels.write_cache(keys, values, cache, whole)
+        group_of_layers = CacheGroup(0, True, spec.window, spec.chunked)
+        for table, count, length in zip(layout.block_tables, counts, lengths, strict=False):
+            passed = table[: group_of_layers.first_block((length - count) // BLOCK_SIZE)]  # now another's
+            for pages in (cache.keys, cache.values):
+                pages.view(torch.uint8).index_fill_(0, passed.long(), 255)  # NaN in every type
         queries = data.strided(len(layout.cache_slots), kv_heads * group, key_dim)[1]
         queries *= 2 / (spec.scale * key_dim**0.5)  # a softmax that is neither flat nor all on one key
         buffer, out = data.strided(len(queries), kv_heads * group, value_dim)
@@ -200,3 +217,10 @@ def low_rank(
 
 _EVERY_TRIAL: list[Trial] = [rms_norm, rope, gated_activation, write_cache, attention, linear, low_rank]
 TRIALS = {trial.__name__: trial for trial in _EVERY_TRIAL}  # each has the name of the kernel that it checks
+# A GPU has no kernel for the first, and checks the other when a model first uses it.
+CPU_TRIALS: dict[str, Trial] = {
+    "add": add,
+    "latent attention in chunks": partial(
+        attention, spec=AttentionSpec(0.2, 48, chunked=True), group=6, key_dim=48, value_dim=40, latent=True
+    ),
+}

@@ -112,6 +112,19 @@ class StackedLinear(Linear):
         return max(part.scratch_bytes(rows, dtype) for part in self._parts)
 
 
+class HeadLinear:
+    """A matrix for each head, which are never rounded."""
+
+    def __init__(self, kernels: "Kernels", weights: Tensor) -> None:
+        self._heads = [kernels.linear(Weight(own.to(kernels.dtype, copy=True))) for own in weights]
+        self.nbytes = sum(head.nbytes for head in self._heads)
+
+    def __call__(self, x: Tensor, out: Tensor) -> None:
+        """`out[:, head] = x[:, head] @ weights[head].T`."""
+        for index, head in enumerate(self._heads):
+            head(x[:, index], out[:, index])
+
+
 class LowRank:
     """Every resident adapter's change to one layer. A replayed capture sees later `put`s."""
 
@@ -169,6 +182,10 @@ class Kernels:
     def experts(self, spec: ExpertsSpec, weights: Iterable[Expert]) -> Experts:
         return Experts(self, spec, weights)
 
+    def head_linear(self, weights: Tensor) -> HeadLinear:
+        """`weights` is `[heads, out_features, in_features]`."""
+        return HeadLinear(self, weights)
+
     def low_rank(self, in_features: int, out_features: int, slots: int, max_rank: int) -> LowRank:
         return LowRank(self.device, self.dtype)
 
@@ -206,16 +223,24 @@ class Kernels:
         wide = x.float()
         out.copy_(wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight)
 
-    def rope(self, queries: Tensor, keys: Tensor, table: Tensor, table_rows: Tensor) -> None:
-        """Rotate each head's first `table.shape[1]` values in place, pairing their two halves.
+    def rope(self, queries: Tensor, keys: Tensor, table: Tensor, table_rows: Tensor, adjacent: bool = False) -> None:
+        """Rotate each head's first `table.shape[1]` values in place, pairing their two halves, or else neighbours.
 
         `table` is float32 `[positions, cosines then sines]`, and `table_rows` holds each token's row, as int32.
+        There may be no keys.
         """
         cos, sin = table[table_rows, None].chunk(2, dim=-1)
         for heads in (queries, keys):
             rotated = heads[..., : table.shape[1]]
-            first, second = rotated.float().chunk(2, dim=-1)
-            rotated.copy_(torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1))
+            pairs = rotated.unflatten(2, (-1, 2)).mT if adjacent else rotated.unflatten(2, (2, -1))
+            first, second = pairs.float().unbind(2)
+            pairs.copy_(torch.stack((first * cos - second * sin, second * cos + first * sin), dim=2))
+
+    def add(self, x: Tensor, out: Tensor, scale: float = 1.0) -> None:
+        """`out = (out + x) * scale`."""
+        out.add_(x)
+        if scale != 1:
+            out.mul_(scale)
 
     def gated_activation(self, gate_up: Tensor, kind: Activation, out: Tensor, up: Tensor | None = None) -> None:
         """`out = activation(first half) * second half`. The second may be given apart, as `up`, and may be `out`."""
@@ -267,6 +292,7 @@ class Kernels:
             skipped = int(_oldest(torch.tensor(length - (end - start)), spec)) // BLOCK_SIZE
             blocks = layout.block_tables[index, skipped : -(-length // BLOCK_SIZE)]
             keys, values = (pages[blocks].flatten(0, 1).float() for pages in (cache.keys, cache.values))
+            values = values if cache.value_dim else keys[..., -out.shape[2] :]
             step = max(1, _SCORES_AT_ONCE // (queries.shape[1] * length))
             for first in range(start, end, step):
                 rows = slice(first, min(first + step, end))

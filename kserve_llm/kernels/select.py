@@ -12,7 +12,7 @@ import torch
 
 from kserve_llm.errors import StartupError
 from kserve_llm.kernels import encoder_check, experts_check, recurrent_check
-from kserve_llm.kernels.check import TRIALS, compare
+from kserve_llm.kernels.check import CPU_TRIALS, TRIALS, compare
 from kserve_llm.kernels.cpu.backend import CpuKernels
 from kserve_llm.kernels.cpu.native import Library
 from kserve_llm.kernels.reference import Kernels
@@ -63,7 +63,7 @@ def _load_cpu(name: str, device: torch.device, dtype: torch.dtype) -> Kernels | 
     try:
         kernels = CpuKernels(name, Library(path), dtype)
         # The cache has a layout of its own, so attention's trial is what checks the writes to it.
-        trials = TRIALS | recurrent_check.TRIALS | experts_check.TRIALS | encoder_check.TRIALS
+        trials = TRIALS | CPU_TRIALS | recurrent_check.TRIALS | experts_check.TRIALS | encoder_check.TRIALS
         for operation in sorted(trials.keys() - {"write_cache"}):
             compare(trials[operation], kernels, _CPU_TOLERANCE)
     except (OSError, RuntimeError) as error:

@@ -8,7 +8,7 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from kserve_llm.kernels.base import Activation, AttentionSpec, LayerCache, Layout, halves
+from kserve_llm.kernels.base import Activation, AttentionSpec, LayerCache, Layout, halves, heads_at_once
 from kserve_llm.kernels.cpu import recurrent
 from kserve_llm.kernels.cpu.arena import Arena
 from kserve_llm.kernels.cpu.experts import PackedExperts
@@ -83,7 +83,7 @@ class CpuKernels(Kernels):
         )
         self._library.call(Op.RMS_NORM, words, x, weight, out, residual)
 
-    def rope(self, queries: Tensor, keys: Tensor, table: Tensor, table_rows: Tensor) -> None:
+    def rope(self, queries: Tensor, keys: Tensor, table: Tensor, table_rows: Tensor, adjacent: bool = False) -> None:
         (tokens, query_heads, width), key_heads, (positions, rotated) = queries.shape, keys.shape[1], table.shape
         if rotated % 2 or rotated > width:
             raise ValueError(f"the table's width must be even and at most {width}, got {rotated}")
@@ -92,9 +92,14 @@ class CpuKernels(Kernels):
             *rows("queries", queries, (tokens, query_heads, width), FLOAT32),
             *rows("keys", keys, (tokens, key_heads, width), FLOAT32),
             *rows("table", table, (positions, rotated), FLOAT32),
-            *(positions, rotated // 2, address("table_rows", table_rows, (tokens,), INT32)),
+            *(positions, rotated // 2, adjacent, address("table_rows", table_rows, (tokens,), INT32)),
         )
         self._library.call(Op.ROPE, words, queries, keys, table, table_rows)
+
+    def add(self, x: Tensor, out: Tensor, scale: float = 1.0) -> None:
+        shape = tokens, width = out.shape
+        words = (tokens, width, *rows("x", x, shape, FLOAT32), *rows("out", out, shape, FLOAT32), double(scale))
+        self._library.call(Op.ADD, words, x, out)
 
     def gated_activation(self, gate_up: Tensor, kind: Activation, out: Tensor, up: Tensor | None = None) -> None:
         (tokens, width), (gate, up) = out.shape, halves(gate_up, up)
@@ -153,6 +158,9 @@ class CpuKernels(Kernels):
             raise ValueError(f"{heads} query heads cannot share {cache.kv_heads} KV heads")
         if spec.window is not None and spec.window < 0:
             raise ValueError(f"a window must not be negative, got {spec.window}")
+        value_dim, group = cache.value_dim or out.shape[-1], heads_at_once(cache, heads)
+        if not cache.value_dim and not 0 < value_dim <= cache.key_dim:
+            raise ValueError(f"a latent value must be from 1 to {cache.key_dim} wide, got {value_dim}")
         tables = layout.block_tables
         sequences, table_width = tables.shape
         words = (
@@ -160,9 +168,9 @@ class CpuKernels(Kernels):
             *segment_words(layout.segments, sequences, tokens),
             address("context_lens", layout.context_lens, (sequences,), INT32),
             address("block_tables", tables, (sequences, table_width), INT32, strided=True),
-            *(tables.stride(0), table_width, heads // cache.kv_heads, spec.window or 0),
+            *(tables.stride(0), table_width, group, heads // group, value_dim, spec.window or 0, spec.chunked),
             *(double(spec.scale), double(spec.soft_cap or 0), address("sinks", spec.sinks, (heads,), FLOAT32)),
             *rows("queries", queries, (tokens, heads, cache.key_dim)),
-            *rows("out", out, (tokens, heads, cache.value_dim)),
+            *rows("out", out, (tokens, heads, value_dim)),
         )
         self._library.call(Op.ATTENTION, words, queries, cache, layout, spec, out)

@@ -5,6 +5,9 @@ A program takes one KV head and a tile of rows, each row a token and one of the 
 Sequences with few new tokens get a small tile, and their keys may be split among several programs, as `plan.py`
 decides. The others get a large tile. An FP8 cache is widened as it is read.
 
+A latent cache's one head counts as several, each for a run of query heads. Its keys are read in two parts, of which
+the second is also the value.
+
 For batch invariance there is one tile shape and no split. Key blocks begin at fixed positions, and a block that a
 row cannot see changes none of its bits, so a row's result is the same in whichever tile it falls.
 """
@@ -16,7 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kserve_llm.kernels.base import AttentionSpec, LayerCache, Layout
+from kserve_llm.kernels.base import AttentionSpec, LayerCache, Layout, heads_at_once
 from kserve_llm.kernels.cuda.plan import FIELDS, MAX_SPLITS, RUN, Tiling, make_plan
 from kserve_llm.kernels.cuda.tiles import padded, triton_type
 from kserve_llm.types import BLOCK_SIZE
@@ -43,8 +46,10 @@ def _attend(
     query_stride, out_stride, table_stride, first_item, window, partial_rows, scale, cap,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, DTYPE: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    CHUNKED: tl.constexpr, LATENT: tl.constexpr,
 ):  # fmt: skip
     TOKENS: tl.constexpr = BLOCK_M // GROUP
+    FIRST_PART: tl.constexpr = KEY_DIM - VALUE_DIM if LATENT else KEY_DIM
     item, kv_head = first_item + tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     sequence = tl.load(items + item * FIELDS)
     if sequence < 0:
@@ -58,8 +63,11 @@ def _attend(
     flat = (start + token).to(tl.int64)
     key_at, value_at = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_V)[None, :]
     query_rows = queries + flat * query_stride + head * KEY_DIM
-    query = tl.load(query_rows[:, None] + key_at, real[:, None] & (key_at < KEY_DIM), 0.0)
+    query = tl.load(query_rows[:, None] + key_at, real[:, None] & (key_at < FIRST_PART), 0.0)
     query = query.to(DTYPE)
+    if LATENT:
+        rest = tl.load(query_rows[:, None] + FIRST_PART + value_at, real[:, None] & (value_at < VALUE_DIM), 0.0)
+        rest = rest.to(DTYPE)
 
     # Scores are in base 2. The floor is finite, so that a row which has seen no key yet makes no NaN.
     peak = tl.full([BLOCK_M], -1e30, tl.float32)
@@ -69,7 +77,10 @@ def _attend(
         peak = tl.where(split == 0, tl.load(sinks + head) * LOG2_E, peak)
         total = tl.where(split == 0, total + 1.0, total)
 
-    oldest = tl.maximum(past + first - window + 1, 0)
+    if CHUNKED:
+        oldest, reach = (past + first) // window * window, ((past + token) % window + 1)[:, None]
+    else:
+        oldest, reach = tl.maximum(past + first - window + 1, 0), window
     low, high = oldest // BLOCK_N * BLOCK_N, past + tl.minimum(first + TOKENS, count)
     if partial is not None:
         share = tl.cdiv(tl.cdiv(high - low, RUN), splits) * RUN
@@ -82,19 +93,26 @@ def _attend(
         position = block + tl.arange(0, BLOCK_N)
         # Unwritten slots, and those before a window, may hold NaN, which a weight of zero would not cancel.
         written = (position >= oldest) & (position < high)
-        slot = ((page.to(tl.int64) * PAGE + position % PAGE) * KV_HEADS + kv_head)[:, None]
+        slot = (page.to(tl.int64) * PAGE + position % PAGE)[:, None]
+        if LATENT:
+            value_rows = key_pages + slot * KEY_DIM + FIRST_PART
+        else:
+            slot = slot * KV_HEADS + kv_head
+            value_rows = value_pages + slot * VALUE_DIM
         # A turn early, so that the compiler can fetch the next keys while these are multiplied.
         page = tl.load(table + (position + BLOCK_N) // PAGE, position + BLOCK_N < high, 0)
-        key = tl.load(key_pages + slot * KEY_DIM + key_at, written[:, None] & (key_at < KEY_DIM), 0.0)
-        value = tl.load(value_pages + slot * VALUE_DIM + value_at, written[:, None] & (value_at < VALUE_DIM), 0.0)
+        key = tl.load(key_pages + slot * KEY_DIM + key_at, written[:, None] & (key_at < FIRST_PART), 0.0)
+        value = tl.load(value_rows + value_at, written[:, None] & (value_at < VALUE_DIM), 0.0)
         scores = tl.dot(query, tl.trans(key.to(DTYPE)), input_precision="ieee")
+        if LATENT:
+            scores = tl.dot(rest, tl.trans(value.to(DTYPE)), scores, input_precision="ieee")
         if cap is not None:
             decay = tl.exp2(tl.abs(scores) * (-2 * LOG2_E * scale / cap))
             scores = tl.where(scores < 0, -cap, cap) * LOG2_E * (1 - decay) / (1 + decay)
         else:
             scores *= scale * LOG2_E
         distance = (past + token)[:, None] - position[None, :]
-        scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
+        scores = tl.where((distance >= 0) & (distance < reach), scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, kept = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         total = total * kept + tl.sum(weights, 1)
@@ -142,9 +160,10 @@ def attention(
     *, dtype: torch.dtype, batch_invariant: bool, may_split: bool,
 ) -> None:  # fmt: skip
     """`dtype` is the type in which the products are made."""
-    (tokens, heads, _), segments, tables = queries.shape, layout.segments, layout.block_tables
-    kv_heads, group = cache.kv_heads, heads // cache.kv_heads
-    block_k, block_v = padded(cache.key_dim, 16), padded(cache.value_dim, 16)
+    (tokens, heads, value_dim), segments, tables = out.shape, layout.segments, layout.block_tables
+    latent, group = not cache.value_dim, heads_at_once(cache, heads)
+    kv_heads = heads // group
+    block_k, block_v = padded(cache.key_dim - latent * value_dim, 16), padded(value_dim, 16)
     # Tiles shrink as heads widen, to stay within the 99 KiB of shared memory that the smallest devices have.
     bulk = max(block_k, block_v, 128) * dtype.itemsize // 256
     small, large = padded(group, 16), padded(group, max(16, (64 if batch_invariant else 128) // bulk))
@@ -158,18 +177,18 @@ def attention(
         _attend[((end - first_item) * kv_heads,)](
             queries, cache.keys, cache.values, out, partial, totals, spec.sinks, plan.items, segments.starts,
             layout.context_lens, tables, queries.stride(0), out.stride(0), tables.stride(0), first_item, window,
-            partial_rows, scale, cap, kv_heads, group, cache.key_dim, cache.value_dim, triton_type(dtype),
-            block_k, block_v, block_m, max(16, 64 // bulk),
+            partial_rows, scale, cap, kv_heads, group, cache.key_dim, value_dim, triton_type(dtype),
+            block_k, block_v, block_m, max(16, 64 // bulk), spec.chunked, latent,
             num_warps=8 if block_m > 64 else 4, num_stages=3 if bulk == 1 else 2,
         )  # fmt: skip
 
     if plan.split_end:
         entries = plan.split_end * kv_heads * partial_rows
-        partial, totals = (out.new_empty(entries, width, dtype=torch.float32) for width in (cache.value_dim, 2))
+        partial, totals = (out.new_empty(entries, width, dtype=torch.float32) for width in (value_dim, 2))
         launch(0, plan.short_end, small, partial, totals)
         _merge[(plan.split_end * kv_heads,)](
             partial, totals, out, plan.items, segments.starts, out.stride(0), partial_rows,
-            kv_heads, group, tiling.short_tile, cache.value_dim, block_v,
+            kv_heads, group, tiling.short_tile, value_dim, block_v,
         )  # fmt: skip
     elif plan.short_end:
         launch(0, plan.short_end, small, None, None)

@@ -17,12 +17,12 @@ from kserve_llm.kernels.cuda.attention import attention
 from kserve_llm.kernels.cuda.experts import TritonExperts, kind_of
 from kserve_llm.kernels.cuda.fp8 import Fp8Linear
 from kserve_llm.kernels.cuda.grouped import TritonGroupedLinear
-from kserve_llm.kernels.cuda.linear import CUBLAS_LOGITS, TritonLinear
+from kserve_llm.kernels.cuda.linear import CUBLAS_LOGITS, BatchedHeadLinear, TritonLinear
 from kserve_llm.kernels.cuda.low_rank import TritonLowRank
 from kserve_llm.kernels.experts import Expert, Experts, ExpertsSpec
 from kserve_llm.kernels.groups import GroupedWeight
 from kserve_llm.kernels.recurrent import Convolution, Scan, StateLayout
-from kserve_llm.kernels.reference import GroupedLinear, Kernels, Linear, LowRank
+from kserve_llm.kernels.reference import GroupedLinear, HeadLinear, Kernels, Linear, LowRank
 from kserve_llm.kernels.weight import Matrix, Weight
 
 logger = logging.getLogger(__name__)
@@ -173,6 +173,9 @@ class TritonKernels(Kernels):
             return self.experts(spec, weights)  # which may be the reference now
         return TritonExperts(self, spec, weights)
 
+    def head_linear(self, weights: Tensor) -> HeadLinear:
+        return (HeadLinear if self.batch_invariant else BatchedHeadLinear)(self, weights)
+
     def low_rank(self, in_features: int, out_features: int, slots: int, max_rank: int) -> LowRank:
         return TritonLowRank(out_features, slots, max_rank, self.device, self.dtype)
 
@@ -200,12 +203,14 @@ class TritonKernels(Kernels):
             recurrent.scan(x, gates, spec, states, layout, out, may_chunk=may_chunk)
 
     def attention(self, queries: Tensor, cache: LayerCache, layout: Layout, spec: AttentionSpec, out: Tensor) -> None:
-        heads = cache.kv_heads, queries.shape[1] // cache.kv_heads, cache.key_dim, cache.value_dim
-        shape = (*heads, spec.soft_cap is None, spec.sinks is None)
+        heads = cache.kv_heads, queries.shape[1] // cache.kv_heads, cache.key_dim, out.shape[2]
+        latent = not cache.value_dim
+        shape = (*heads, latent, spec.chunked, spec.soft_cap is None, spec.sinks is None)
         if self._attention_shapes is not None and shape not in self._attention_shapes:
             # Each shape of head compiles to other code, so the model's own is checked on its first use.
             self._attention_shapes.add(shape)
-            self._check("attention", lambda kernels: check.attention(kernels, replace(spec, window=200), *heads))
+            own = replace(spec, window=200)
+            self._check("attention", lambda kernels: check.attention(kernels, own, *heads, latent=latent))
             self.attention(queries, cache, layout, spec, out)
         else:
             options = {"batch_invariant": self.batch_invariant, "may_split": _SPLIT_KEYS in self.fast_paths}

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kserve_llm.kernels.cuda.tiles import cdiv, locate_tile
-from kserve_llm.kernels.reference import Linear
+from kserve_llm.kernels.reference import HeadLinear, Kernels, Linear
 
 CUBLAS_LOGITS = "cuBLAS's float32 logits"
 
@@ -50,6 +50,17 @@ def _matmul(
         result += tl.load(bias + column, column < columns, 0.0).to(tl.float32)[None, :]
     inside = (row < rows)[:, None] & (column < columns)[None, :]
     tl.store(out + row.to(tl.int64)[:, None] * out_stride + column[None, :], result, inside)
+
+
+class BatchedHeadLinear(HeadLinear):
+    """All the heads in one call of cuBLAS."""
+
+    def __init__(self, kernels: Kernels, weights: Tensor) -> None:
+        self._weights = weights.to(kernels.device, kernels.dtype, copy=True).contiguous()
+        self.nbytes = self._weights.nbytes
+
+    def __call__(self, x: Tensor, out: Tensor) -> None:
+        torch.bmm(x.transpose(0, 1), self._weights.mT, out=out.transpose(0, 1))
 
 
 class TritonLinear(Linear):

@@ -45,19 +45,24 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Tenso
 
 
 @triton.jit
-def _rotate(start, cos, sin, pair, HEADS: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr, BLOCK_H: tl.constexpr):
+def _rotate(
+    start, cos, sin, pair,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr, ADJACENT: tl.constexpr, BLOCK_H: tl.constexpr,
+):  # fmt: skip
+    STEP: tl.constexpr = 2 if ADJACENT else 1
+    GAP: tl.constexpr = 1 if ADJACENT else HALF
     head = tl.arange(0, BLOCK_H)[:, None]
-    at, inside = start + head * WIDTH + pair, (head < HEADS) & (pair < HALF)
-    first, second = tl.load(at, inside, 0.0).to(tl.float32), tl.load(at + HALF, inside, 0.0).to(tl.float32)
+    at, inside = start + head * WIDTH + pair * STEP, (head < HEADS) & (pair < HALF)
+    first, second = tl.load(at, inside, 0.0).to(tl.float32), tl.load(at + GAP, inside, 0.0).to(tl.float32)
     tl.debug_barrier()  # in place, and several warps may read one value
     tl.store(at, first * cos - second * sin, inside)
-    tl.store(at + HALF, second * cos + first * sin, inside)
+    tl.store(at + GAP, second * cos + first * sin, inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _rope(
     queries, keys, table, rows, query_stride, key_stride, table_stride,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr, ADJACENT: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_KV: tl.constexpr, BLOCK_HALF: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -65,16 +70,17 @@ def _rope(
     angles = table + tl.load(rows + token).to(tl.int64) * table_stride + pair
     cos, sin = tl.load(angles, pair < HALF, 0.0), tl.load(angles + HALF, pair < HALF, 0.0)
     if tl.program_id(1) == 0:
-        _rotate(queries + token * query_stride, cos, sin, pair, HEADS, WIDTH, HALF, BLOCK_H)
+        _rotate(queries + token * query_stride, cos, sin, pair, HEADS, WIDTH, HALF, ADJACENT, BLOCK_H)
     else:
-        _rotate(keys + token * key_stride, cos, sin, pair, KV_HEADS, WIDTH, HALF, BLOCK_KV)
+        _rotate(keys + token * key_stride, cos, sin, pair, KV_HEADS, WIDTH, HALF, ADJACENT, BLOCK_KV)
 
 
-def rope(queries: Tensor, keys: Tensor, table: Tensor, table_rows: Tensor) -> None:
+def rope(queries: Tensor, keys: Tensor, table: Tensor, table_rows: Tensor, adjacent: bool = False) -> None:
     (tokens, heads, width), kv_heads, half = queries.shape, keys.shape[1], table.shape[1] // 2
-    _rope[(tokens, 2)](
+    _rope[(tokens, 2 if kv_heads else 1)](
         queries, keys, table, table_rows, queries.stride(0), keys.stride(0), table.stride(0), heads, kv_heads, width,
-        half, padded(heads), padded(kv_heads), padded(half), num_warps=_warps(padded(heads) * padded(half)),
+        half, adjacent, padded(heads), padded(kv_heads), padded(half),
+        num_warps=_warps(padded(heads) * padded(half)),
     )  # fmt: skip
 
 

@@ -33,7 +33,8 @@ struct Operations {
 
 // In the order of `Op` in native.py.
 using Tape = Operations<Pack, Unpack, Linear, LowRank, RmsNorm, Rope, GatedActivation, WriteCache, Attention,
-                        GroupedLinear, GroupedUnpack, Convolve, Scan, Route, Experts, LayerNorm, Gelu, TextAttention>;
+                        GroupedLinear, GroupedUnpack, Convolve, Scan, Route, Experts, LayerNorm, Gelu, TextAttention,
+                        Add>;
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 

@@ -33,7 +33,7 @@ struct RmsNorm {
 struct Rope {
     Size tokens, query_heads, key_heads, width;
     Rows queries, keys, table;
-    Size positions, half;
+    Size positions, half, adjacent;
     const int32_t* rows;
 
     Scratch scratch() const { return {}; }
@@ -49,6 +49,7 @@ struct Rope {
     }
 
     void rotate(float* head, const float* angles) const {
+        if (adjacent) return rotate_neighbours(head, angles);
         for (Size i = 0; i < half; i += LANES) {
             const Size count = half - i;
             const Floats cos = load(angles + i, count), sin = load(angles + half + i, count);
@@ -56,6 +57,31 @@ struct Rope {
             store(head + i, first * cos - second * sin, count);
             store(head + half + i, second * cos + first * sin, count);
         }
+    }
+
+    void rotate_neighbours(float* pair, const float* angles) const {
+        for (Size i = 0; i < half; ++i, pair += 2) {
+            const float cos = angles[i], sin = angles[half + i], first = pair[0], second = pair[1];
+            pair[0] = first * cos - second * sin;
+            pair[1] = second * cos + first * sin;
+        }
+    }
+};
+
+struct Add {
+    Size tokens, width;
+    Rows x, out;
+    double scale;
+
+    Scratch scratch() const { return {}; }
+
+    void run(Worker& worker) const {
+        worker.share(tokens, [&](Size token) {
+            const float* from = x.row(token);
+            float* to = out.row(token);
+            for (Size i = 0; i < width; i += LANES)
+                store(to + i, (load(to + i, width - i) + load(from + i, width - i)) * float(scale), width - i);
+        });
     }
 };
 
