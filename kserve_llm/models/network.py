@@ -47,6 +47,7 @@ class Inputs:
     layout: Layout  # of the first cache group
     layouts: tuple[Layout, ...] = ()  # of each
     states: StateLayout | None = None  # where the network has recurrent layers
+    residual: Tensor | None = None  # the fused decoder's, for a part that reads it through norms of its own
     image_rows: Tensor | None = None  # these two only in a step with images, which is never captured
     deepstack: tuple[Tensor, ...] = ()  # added to those rows after each of the first layers
 

@@ -26,13 +26,14 @@ class Rank:
         if model.experts and (routing := model.family.routing):
             sizes[routing.width] = model.experts.width
             sizes.setdefault(" times ".join(routing.shared_width), model.shared_width)
-        shared = {"num_key_value_heads": model.kv_heads}  # by other heads, so a rank may hold a copy
+        shared = [("num_key_value_heads", own.count) for own in model.layer_heads]  # a rank may hold a copy of these
         if model.recurrence:
-            sizes["recurrent heads"], shared["recurrent key heads"] = model.recurrence.heads, model.recurrence.key_heads
+            sizes["recurrent heads"] = model.recurrence.heads
+            shared.append(("recurrent key heads", model.recurrence.key_heads))
         for name, size in sizes.items():
             if size % self.count:
                 raise StartupError(f"{flag} does not divide the model's {name}, {size}")
-        for name, size in shared.items():
+        for name, size in shared:
             if size % self.count and self.count % size:
                 raise StartupError(f"{flag} neither divides the model's {name}, {size}, nor is a multiple of it")
 

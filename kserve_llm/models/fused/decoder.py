@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from kserve_llm.models.batch import Batch
-from kserve_llm.models.fused.feed_forward import GatedMLP, RoutedMLP
+from kserve_llm.models.fused.feed_forward import ExpertsBesideMLP, GatedMLP, RoutedMLP
+from kserve_llm.models.fused.latent import LatentAttention
+from kserve_llm.models.fused.layer_ends import LayerEnds
 from kserve_llm.models.fused.layers import Attention
 from kserve_llm.models.fused.paging import Paging
 from kserve_llm.models.fused.part import PagedMixer, Part
@@ -23,15 +26,18 @@ PARTS: dict[str, type[Part]] = {  # by the names that families give them
     "gated_delta": GatedDelta,
     "mamba2": Mamba2,
     "short_convolution": ShortConvolution,
+    "latent_attention": LatentAttention,
     "gated_mlp": GatedMLP,
     "experts": RoutedMLP,
+    "experts_beside_mlp": ExpertsBesideMLP,
 }
 
 
 def fused_bytes(sizer: Sizer) -> int:
     """What one rank's matrices will take. Norms and biases add about a thousandth."""
     layers = enumerate(sizer.model.parts)
-    return sizer.embedding_and_head() + sum(PARTS[name].weight_bytes(sizer, at) for at, own in layers for name in own)
+    parts = sum(PARTS[name].weight_bytes(sizer, at) for at, own in layers for name in own)
+    return sizer.embedding_and_head() + parts + LayerEnds.weight_bytes(sizer)
 
 
 class Decoder(Network):
@@ -55,10 +61,14 @@ class Decoder(Network):
             self._input_norms += [reader.norm(f"layers.{index}.{name}") for name in family.input_norms]
             self._output_norms += [reader.norm(f"layers.{index}.{name}") for name in family.output_norms]
         self._input_norms.append(reader.norm(family.final_norm) / model.logit_divisor)  # the head's
-        self._attentions = [part for part in self._parts if isinstance(part, PagedMixer)]
-        self._paging = Paging([part.past for part in self._attentions], longest)
-        for part, group in zip(self._attentions, self._paging.group_of, strict=True):
-            part.group = group
+        self._ends = LayerEnds(reader) if family.layer_ends else None
+        paged = {index: part for index, part in enumerate(self._parts[::2]) if isinstance(part, PagedMixer)}
+        owners = [index for index, part in paged.items() if part.source is None]
+        self._paging = Paging([paged[index].past for index in owners], longest)
+        # Each of them, and its place among the layers that have a cache.
+        self._attentions = {
+            part: owners.index(index if part.source is None else part.source) for index, part in paged.items()
+        }
         shapes = (each for part in self._parts for each in part.state_shapes)
         self.state_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes)
 
@@ -91,8 +101,12 @@ class Decoder(Network):
         lengths = {rope: max_model_len + max_tokens * bool(rope.sections) for rope in set(self._model.ropes) if rope}
         self._tables = tables = {rope: rope.table(length, kernels.device) for rope, length in lengths.items()}
         self._first_spare_row = max_model_len  # of those tables, for `set_positions`
-        for part, cache in zip(self._attentions, self._paging.allocate(kernels, blocks), strict=True):
-            part.rope_table, part.cache = tables[part.rope] if part.rope else None, cache
+        caches = self._paging.allocate(kernels, blocks)
+        for part, place in self._attentions.items():
+            part.group, part.cache = self._paging.group_of[place], caches[place]
+            part.rope_table = tables[part.rope] if part.rope else None
+        if self._ends:
+            self._ends.allocate(new)
 
     def allocate_states(self, rows: int) -> None:
         for part in self._parts:
@@ -111,6 +125,9 @@ class Decoder(Network):
     def run(self, hidden: Tensor, inputs: Inputs, batch: Batch) -> Tensor:
         kernels, eps, x = self._kernels, self._model.norm_eps, self._x[: len(hidden)]
         buffers = [[buffer[: len(x)] for buffer in own] for own in self._buffers]
+        inputs = replace(inputs, residual=hidden)
+        if self._ends:
+            self._ends.start(hidden, inputs)
         kernels.rms_norm(hidden, self._input_norms[0], eps, x)
         for index, part in enumerate(self._parts):
             part(x, inputs, buffers[self._buffers_of[index]])
@@ -119,5 +136,9 @@ class Decoder(Network):
                 kernels.rms_norm(x, self._output_norms[index], eps, x)
             if inputs.image_rows is not None and index % 2 and index // 2 < len(inputs.deepstack):
                 x.index_add_(0, inputs.image_rows, inputs.deepstack[index // 2])
-            kernels.rms_norm(x, self._input_norms[index + 1], eps, x, residual=hidden)
+            if self._ends and index % 2:
+                self._ends(index // 2, x, hidden, inputs)
+                kernels.rms_norm(hidden, self._input_norms[index + 1], eps, x)
+            else:
+                kernels.rms_norm(x, self._input_norms[index + 1], eps, x, residual=hidden)
         return x

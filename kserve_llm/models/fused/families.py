@@ -7,11 +7,13 @@ from typing import Any, Literal
 
 from kserve_llm.kernels.base import Activation, AttentionSpec
 from kserve_llm.kernels.experts import ExpertsSpec
+from kserve_llm.models.fused import heads as head_shapes
 from kserve_llm.models.fused import recurrence as recurrences
 from kserve_llm.models.fused import routing as routes
-from kserve_llm.models.fused.rope import NotFused, Rope, read_rope
+from kserve_llm.models.fused.rope import NotFused, Rope, Temperature, read_rope
 
 Computed = Callable[[Any], Any]  # from the config
+_WINDOWS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}  # their settings
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -27,6 +29,8 @@ class Family:
     parts: tuple[str, str] = ("attention", "gated_mlp")  # a layer's mixer and feed-forward, from `decoder.PARTS`
     mixers: Mapping[str, str] = field(default_factory=dict)  # for those `layer_types` that have another mixer
     recurrence: Callable[[Any], recurrences.Recurrence] | None = None  # from the config: the shape of such mixers
+    heads: Callable[[Any, int], head_shapes.Heads] = head_shapes.plain  # from the config: a layer's keys and values
+    mlp_factor: Callable[[Any, int], int] | None = None  # and how many times `mlp_size` its feed-forward is
     routing: routes.Routing | None = None  # which makes the feed-forward "experts"
     dense: Callable[[Any, int], bool] | None = None  # from the config: whether a layer has no experts after all
     body: str = "model"  # the module that holds the layers, in transformers
@@ -47,6 +51,7 @@ class Family:
     rope_by_layer_type: bool = False
     partial_rope: bool = False
     sinks: bool = False
+    layer_ends: bool = False  # Gemma 4's
     # From here on, a string names the setting of config.json that holds the value, and a function computes it.
     activation: str | Computed = "hidden_act"
     norm_eps: str = "rms_norm_eps"
@@ -56,9 +61,13 @@ class Family:
     output_bias: str | bool = False
     mlp_bias: str | bool = False
     query_scalar: str | None = None  # in place of a head's width, in attention's scale
+    scale: Computed | None = None  # of attention's scores, where that is not the way
     soft_cap: str | None = None
     logit_cap: str | None = None
     rope_layers: str | Computed | None = None  # whether each layer has RoPE
+    adjacent_rope: str | bool = False  # it pairs neighbours, and not a head's halves
+    temperature: Computed | None = None  # of the layers without RoPE, as `Temperature` takes it
+    layer_input_size: str | None = None
 
 
 _BIASED = Family(qkv_bias="attention_bias", output_bias="attention_bias")
@@ -94,6 +103,15 @@ _LFM2 = Family(
     activation=lambda _: "silu",
     norm_eps="norm_eps",
 )
+_GEMMA4 = replace(
+    _GEMMA3,
+    heads=head_shapes.gemma4,
+    mlp_factor=head_shapes.gemma4_mlp_factor,
+    norm_offset=0.0,
+    layer_ends=True,
+    scale=lambda _: 1.0,
+    logit_cap="final_logit_softcapping",
+)
 FAMILIES = {  # by model_type
     "llama": replace(_BIASED, mlp_bias="mlp_bias"),
     "mistral": Family(windows="all"),
@@ -112,6 +130,26 @@ FAMILIES = {  # by model_type
         partial_rope=True,
         routing=routes.DEEPSEEK,
         dense=routes.first_dense,
+    ),
+    "llama4_text": replace(
+        _BIASED,
+        heads=head_shapes.llama4,
+        routing=routes.LLAMA4,
+        dense=routes.llama4_dense,
+        mlp="feed_forward",
+        windows="by_layer_type",
+        mlp_size="intermediate_size_mlp",
+        rope_layers="no_rope_layers",
+        adjacent_rope=True,
+        temperature=head_shapes.llama4_temperature,
+    ),
+    "deepseek_v3": replace(
+        _BIASED,
+        parts=("latent_attention", "gated_mlp"),
+        routing=routes.DEEPSEEK,
+        dense=routes.first_dense,
+        scale=head_shapes.latent_scale,
+        adjacent_rope="rope_interleave",
     ),
     "smollm3": replace(_BIASED, mlp_bias="mlp_bias", windows="by_layer_type", rope_layers="no_rope_layers"),
     "granite": replace(_BIASED, mlp_bias="mlp_bias", multipliers=True),
@@ -138,6 +176,13 @@ FAMILIES = {  # by model_type
     "gemma2": replace(_LATER_GEMMA, soft_cap="attn_logit_softcapping", logit_cap="final_logit_softcapping"),
     "gemma3_text": replace(_GEMMA3, logit_cap="final_logit_softcapping"),
     "gemma3": replace(_GEMMA3, body="model.language_model"),  # beside a vision tower
+    "gemma4_text": replace(
+        _GEMMA4,
+        routing=routes.GEMMA4,
+        dense=lambda config, _: not config.enable_moe_block,
+        layer_input_size="hidden_size_per_layer_input",
+    ),
+    "gemma4_unified_text": _GEMMA4,
 }
 
 
@@ -162,7 +207,8 @@ class Architecture:
     def __init__(self, hf_config: Any) -> None:
         self.family = family = _family_of(hf_config)
         self._config = config = hf_config.get_text_config()
-        if getattr(config, "is_heterogeneous", False):
+        own_settings = set(config.per_layer_attributes) if getattr(config, "is_heterogeneous", False) else set()
+        if own_settings - ({"head_dim", "num_key_value_heads"} if family.heads is head_shapes.gemma4 else set()):
             raise NotFused("the layers have configs of their own")
         if (activation := self.setting(family.activation)) not in _ACTIVATIONS:
             raise NotFused(f"the activation is {activation}")
@@ -170,13 +216,17 @@ class Architecture:
         self.vocab_size: int = config.vocab_size
         self.hidden_size: int = config.hidden_size
         self.heads: int = config.num_attention_heads
-        self.kv_heads: int = config.num_key_value_heads
-        self.head_dim: int = getattr(config, "head_dim", None) or self.hidden_size // self.heads
         self.depth: int = config.num_hidden_layers
+        self.layer_heads = [family.heads(config, index) for index in range(self.depth)]
+        self.kv_heads, self.head_dim = self.layer_heads[0][:2]  # most families have the same in every layer
         self.norm_eps: float = self.setting(family.norm_eps)
-        if self.head_dim % 2 or self.heads % self.kv_heads:
+        if any(own.width % 2 or self.heads % own.count for own in self.layer_heads):
             raise NotFused("the heads are of an odd width, or do not share KV heads evenly")
-        scale, soft_cap = (self.setting(family.query_scalar) or self.head_dim) ** -0.5, self.setting(family.soft_cap)
+        scale = self.setting(family.scale) or (self.setting(family.query_scalar) or self.head_dim) ** -0.5
+        self.adjacent_rope = bool(self.setting(family.adjacent_rope))
+        self.layer_input_size: int = self.setting(family.layer_input_size) or 0
+        if self.layer_input_size and config.vocab_size_per_layer_input < self.vocab_size:
+            raise NotFused("some tokens have no inputs for each layer")
         self.embedding_scale: float = self.hidden_size**0.5 if family.scales_embedding else 1.0
         self.logit_divisor: float = config.logits_scaling if family.multipliers else 1.0
         if family.multipliers:
@@ -190,7 +240,7 @@ class Architecture:
         self.mlp_size: int = self.setting(family.mlp_size) if feed_forwards != {"experts"} else 0
         self.experts: ExpertsSpec | None = None
         self.shared_width = 0
-        if (routing := family.routing) and "experts" in feed_forwards:
+        if (routing := family.routing) and routing.part in feed_forwards:
             self.experts = replace(routing.spec(config), activation="silu" if routing.clamped else self.activation)
             if self.experts.activation != "silu" and not self.experts.is_plain:
                 raise NotFused(f"the experts' activation is {activation}")
@@ -199,7 +249,8 @@ class Architecture:
         is_hybrid = any(mixer in family.mixers.values() for mixer, _ in self.parts)
         self.recurrence = family.recurrence(config) if family.recurrence and is_hybrid else None
         self.head_norms = family.head_norms if self.setting(family.has_head_norms) else ()
-        self.attention = [AttentionSpec(scale, window, soft_cap) for window in self._windows()]
+        soft_cap = self.setting(family.soft_cap)
+        self.attention = [AttentionSpec(scale, size, soft_cap, chunked=chunked) for size, chunked in self._windows()]
         self.ropes = self._ropes()
 
     def setting(self, stated: str | bool | Computed | None) -> Any:
@@ -208,23 +259,30 @@ class Architecture:
             return stated(self._config)
         return getattr(self._config, stated) if isinstance(stated, str) else stated
 
+    def mlp_width(self, index: int) -> int:
+        return self.mlp_size * (self.family.mlp_factor(self._config, index) if self.family.mlp_factor else 1)
+
     def _parts(self, index: int) -> tuple[str, str]:
         family, (mixer, feed_forward) = self.family, self.family.parts
         if family.mixers:
             mixer = family.mixers.get(self._config.layer_types[index], mixer)
-        is_routed = family.routing and not (family.dense and family.dense(self._config, index))
-        return mixer, "experts" if is_routed else feed_forward
+        is_dense = family.dense and family.dense(self._config, index)
+        return mixer, family.routing.part if family.routing and not is_dense else feed_forward
 
-    def _windows(self) -> list[int | None]:
+    def _windows(self) -> list[tuple[int | None, bool]]:
+        """Each layer's window, and whether that is a chunk."""
         config = self._config
         if self.family.windows != "by_layer_type":
-            return [config.sliding_window if self.family.windows == "all" else None] * self.depth
-        if others := set(config.layer_types) - {"full_attention", "sliding_attention", *self.family.mixers}:
+            return [(config.sliding_window if self.family.windows == "all" else None, False)] * self.depth
+        if others := set(config.layer_types) - {"full_attention", *_WINDOWS, *self.family.mixers}:
             raise NotFused(f"it has layers of the type {min(others)}")
-        return [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]
+        return [(self.setting(_WINDOWS.get(kind)), kind == "chunked_attention") for kind in config.layer_types]
 
     def _ropes(self) -> list[Rope | None]:
         kinds = self._config.layer_types if self.family.rope_by_layer_type else [None] * self.depth
-        ropes = {kind: read_rope(self._config, self.head_dim, kind, self.family.partial_rope) for kind in set(kinds)}
+        widths = {kind: own.width for kind, own in zip(kinds, self.layer_heads, strict=True)}
+        ropes = {kind: read_rope(self._config, width, kind, self.family.partial_rope) for kind, width in widths.items()}
+        temperature = self.setting(self.family.temperature)
+        unrotated = Temperature.of(self.head_dim, *temperature) if temperature else None
         rotates = self.setting(self.family.rope_layers) or [True] * self.depth
-        return [ropes[kind] if rotates[index] else None for index, kind in enumerate(kinds)]
+        return [ropes[kind] if rotates[index] else unrotated for index, kind in enumerate(kinds)]

@@ -21,7 +21,7 @@ class GatedMLP(Part):
     """The dense feed-forward: `down(activation(gate(x)) * up(x))`. A shared expert gives its own module and width."""
 
     def __init__(self, reader: LayerReader, index: int, module: str = "", width: int = 0) -> None:
-        family, width = reader.model.family, width or reader.model.mlp_size
+        family, width = reader.model.family, width or reader.model.mlp_width(index)
         name = f"layers.{index}.{module or family.mlp}"
         self._kernels, self._activation = reader.kernels, reader.model.activation
         self._gate_up = reader.column_parallel(name, family.gate_up, (width, width), 1, family.mlp_bias)
@@ -29,7 +29,7 @@ class GatedMLP(Part):
 
     @staticmethod
     def weight_bytes(sizer: Sizer, index: int, module: str = "", width: int = 0) -> int:
-        family, width = sizer.model.family, width or sizer.model.mlp_size
+        family, width = sizer.model.family, width or sizer.model.mlp_width(index)
         name = f"layers.{index}.{module or family.mlp}"
         gate_up = sizer.column_parallel(name, family.gate_up, (width, width), 1)
         return gate_up + sizer.row_parallel(f"{name}.{family.down}", width, 1)
@@ -47,7 +47,7 @@ class GatedMLP(Part):
 class RoutedMLP(Part):
     """A mixture of experts, and maybe a shared one. A rank holds its share of every expert's width."""
 
-    def __init__(self, reader: LayerReader, index: int) -> None:
+    def __init__(self, reader: LayerReader, index: int, scales: Tensor | None = None) -> None:
         model, layer = reader.model, f"layers.{index}"
         routing, spec = _described(model)
         router, stored = _find(reader, index)
@@ -65,6 +65,8 @@ class RoutedMLP(Part):
                 scales=scales,
                 choice_bias=reader.vector(f"{layer}.{routing.choice_bias}", spec.count) if has_bias else None,
             )
+        elif scales is not None:
+            spec = replace(spec, scales=scales)
         own = reader.rank.shard(spec.width)
 
         def read() -> Iterator[Expert]:
@@ -112,6 +114,39 @@ class RoutedMLP(Part):
         self._experts(x, logits, scratch, x, shared, gate if self._shared_gate else None)
 
 
+class ExpertsBesideMLP(RoutedMLP):
+    """Gemma 4's: a dense feed-forward and a mixture of experts, each between norms of its own."""
+
+    def __init__(self, reader: LayerReader, index: int) -> None:
+        model, layer = reader.model, f"layers.{index}"
+        super().__init__(reader, index, reader.vector(f"{layer}.router.per_expert_scale", _described(model)[1].count))
+        self._kernels, self._rank, self._eps = reader.kernels, reader.rank, model.norm_eps
+        self._dense = GatedMLP(reader, index)
+        self._router_norm = reader.vector(f"{layer}.router.scale", model.hidden_size) / model.hidden_size**0.5
+        self._input_norm = reader.norm(f"{layer}.pre_feedforward_layernorm_2")
+        self._output_norms = [reader.norm(f"{layer}.post_feedforward_layernorm_{which}") for which in (1, 2)]
+
+    @staticmethod
+    def weight_bytes(sizer: Sizer, index: int) -> int:
+        return RoutedMLP.weight_bytes(sizer, index) + GatedMLP.weight_bytes(sizer, index)
+
+    def new_buffers(self, new: NewBuffer) -> list[Tensor]:
+        return [*self._dense.new_buffers(new), new(self._experts.spec.hidden), *super().new_buffers(new)]
+
+    def __call__(self, x: Tensor, inputs: Inputs, buffers: list[Tensor]) -> None:
+        kernels, (dense, logits, *scratch) = self._kernels, buffers[2:]
+        assert inputs.residual is not None
+        self._dense(x, inputs, buffers[:2], dense)
+        kernels.rms_norm(inputs.residual, self._router_norm, self._eps, x)
+        self._router(x, logits)
+        kernels.rms_norm(inputs.residual, self._input_norm, self._eps, x)
+        self._experts(x, logits, Scratch(*scratch), x)
+        for result, norm in zip((dense, x), self._output_norms, strict=True):
+            self._rank.all_reduce(result)
+            kernels.rms_norm(result, norm, self._eps, result)
+        kernels.add(dense, x, 1 / self._rank.count)  # every rank has the whole, and the decoder adds theirs up
+
+
 def _described(model: Architecture) -> tuple[Routing, ExpertsSpec]:
     assert model.family.routing is not None
     assert model.experts is not None
@@ -123,5 +158,5 @@ def _find(source: LayerReader | Sizer, index: int) -> tuple[str, StoredExperts]:
     (routing, spec), body, checkpoint = _described(source.model), source.body, source.checkpoint
     routers = {f"layers.{index}.{name}": name.partition(".")[0] for name in routing.routers}
     router = next((name for name in routers if f"{body}{name}.weight" in checkpoint), next(iter(routers)))
-    parent = f"{body}layers.{index}.{routers[router]}"
+    parent = f"{body}layers.{index}.{routers[router]}".removesuffix(".router")  # Gemma 4's are the layer's own
     return router, StoredExperts(checkpoint, parent, spec.count, spec.hidden, spec.width, routing.alternating)

@@ -50,6 +50,7 @@ class PagedMixer(Part):
 
     past: Past
     rope: Rope | None
+    source: int | None = None  # the layer whose cache it reads, if it has none of its own
     group: int  # these three are set by the decoder
     cache: LayerCache
     rope_table: Tensor | None

@@ -87,6 +87,13 @@ class LayerReader:
         """The same, for a module that adapters may change."""
         return self.gathered({name: (outputs, (slice(0, outputs),))}, exact=True)
 
+    def whole(self, name: str, outputs: int, inputs: int) -> Projection:
+        """A module that every rank holds all of."""
+        return self.gathered({name: (outputs, (slice(0, outputs),))}, in_features=inputs)
+
+    def table(self, name: str, rows: int, width: int) -> Linear:
+        return self._linear([self.checkpoint.matrix(f"{self.body}{name}.weight", rows, width)])
+
     def joined(self, pieces: Sequence[Piece]) -> list[Piece]:
         biases = [bias for _, bias in pieces if bias is not None]
         return self._joined([matrix for matrix, _ in pieces], torch.cat(biases) if biases else None)
@@ -102,10 +109,12 @@ class LayerReader:
             modules[f"{parent}.{name}"] = total, tuple(shards)
         return self.gathered(modules, bias)
 
-    def gathered(self, modules: Modules, bias: str | bool = False, exact: bool = False) -> Projection:
+    def gathered(
+        self, modules: Modules, bias: str | bool = False, exact: bool = False, in_features: int | None = None
+    ) -> Projection:
         """Join any rows of these modules, in any order. With `exact`, --quantize does not round them."""
-        hidden = self.model.hidden_size
-        return self._projection(modules, hidden, slice(0, hidden), self.model.setting(bias), exact)
+        width = in_features or self.model.hidden_size
+        return self._projection(modules, width, slice(0, width), self.model.setting(bias), exact)
 
     def row_parallel(self, name: str, units: int, width: int, bias: str | bool) -> Projection:
         """Keep this rank's inputs. The ranks' results are added up, so only one of them adds the bias."""

@@ -1,14 +1,14 @@
 """Rotary tables, from transformers' own frequencies."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 # Dynamic RoPE changes only past the model's context, which is as far as a sequence may go.
-_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
+_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "longrope", "proportional")
 
 
 class NotFused(Exception):
@@ -38,13 +38,29 @@ class Rope:
         return rows[0].flatten(1)
 
 
+@dataclass(frozen=True, eq=False)
+class Temperature(Rope):
+    """Llama 4's layers without RoPE scale their queries by position, which is a rotation by no angle."""
+
+    growth: float = 0.0
+    period: int = 1
+
+    @classmethod
+    def of(cls, head_dim: int, growth: float, period: int) -> Self:
+        return cls(((torch.zeros(head_dim // 2), 1.0),), growth=growth, period=period)
+
+    def table(self, length: int, device: torch.device) -> Tensor:
+        periods = torch.arange(1, length + 1, device=device)[:, None] // self.period
+        return super().table(length, device).mul_(periods.float().log1p() * self.growth + 1)
+
+
 def read_rope(config: Any, head_dim: int, layer_type: str | None, may_be_partial: bool) -> Rope:
     """`layer_type` is for models that give each type of layer its own parameters."""
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind, share = parameters.get("rope_type"), parameters.get("partial_rotary_factor", 1.0)
     if kind not in _ROPE_TYPES or (kind == "longrope" and layer_type):
         raise NotFused(f"the RoPE type is {kind}")
-    if share != 1.0 and not may_be_partial:
+    if share != 1.0 and not may_be_partial and kind != "proportional":  # which gives the rest a frequency of 0
         raise NotFused(f"RoPE covers part of a head in {config.model_type}")
     if kind == "default":
         width = int(head_dim * share)

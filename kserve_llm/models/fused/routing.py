@@ -14,7 +14,9 @@ class Routing:
     """A family's routed feed-forward. The checkpoint itself shows how the experts' weights are laid out."""
 
     routers: tuple[str, ...] = ("mlp.gate",)  # the names that it is stored under. The experts are its neighbours
+    part: str = "experts"  # from `decoder.PARTS`
     count: str = "num_local_experts"
+    chosen: str = "num_experts_per_tok"
     width: str = "moe_intermediate_size"
     sigmoid: bool = False
     normalizes: str | bool = True
@@ -30,7 +32,7 @@ class Routing:
 
     def spec(self, config: Any) -> ExpertsSpec:
         """Without the parts that are weights."""
-        count, chosen = getattr(config, self.count), config.num_experts_per_tok
+        count, chosen = getattr(config, self.count), getattr(config, self.chosen)
         groups, kept = (config.n_group, config.topk_group) if self.balanced else (1, 1)
         if not all(type(each) is int and each > 0 for each in (count, chosen, groups, kept)) or count > _MOST_EXPERTS:
             raise NotFused(f"the experts and their groups must number from 1 to {_MOST_EXPERTS}")
@@ -71,6 +73,7 @@ LLAMA4 = Routing(
     shared_width=("intermediate_size",),
 )
 LFM2 = replace(QWEN, routers=("feed_forward.gate",), sigmoid=True, choice_bias="feed_forward.expert_bias")
+GEMMA4 = Routing(routers=("router.proj",), part="experts_beside_mlp", count="num_experts", chosen="top_k_experts")
 GRANITE = Routing(routers=("block_sparse_moe.router.layer", "block_sparse_moe.router"), width="intermediate_size")
 GRANITE_SHARED = replace(GRANITE, shared="shared_mlp", shared_width=("shared_intermediate_size",))
 

@@ -28,7 +28,8 @@ def assert_matches(model):
     assert modules[network.embedding_name] is reference.get_input_embeddings()
     assert modules[network.head_name] is reference.get_output_embeddings()
     linears = {name for name, module in modules.items() if isinstance(module, torch.nn.Linear) and "vision" not in name}
-    assert set(network.targets) == linears - {network.head_name}
+    fixed = {name for name in linears if name.endswith(("kv_b_proj", "router", "router.proj"))}
+    assert set(network.targets) == linears - fixed - {network.head_name}
     return runner.info
 
 

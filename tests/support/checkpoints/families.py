@@ -45,6 +45,14 @@ def _long_rope(pairs, **parameters):
     return rope | {"original_max_position_embeddings": 40}
 
 
+_LLAMA4 = {"head_dim": 32, "num_local_experts": 4, "intermediate_size_mlp": 80, "moe_layers": [1]}
+_LLAMA4 |= {"no_rope_layers": [1, 0], "attention_chunk_size": WINDOW + 4, "floor_scale": 8, "attn_scale": 0.5}
+_LATENT = _BALANCED | {"first_k_dense_replace": 1, "num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 48}
+_LATENT |= {"qk_rope_head_dim": 16, "qk_nope_head_dim": 24, "v_head_dim": 32}
+_GEMMA4 = {"head_dim": 16, "global_head_dim": 32, **_MIXED}
+_SHARED_KEYS = {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+_SHARED_KEYS |= {"layer_types": ["sliding_attention", *_MIXED["layer_types"] * 2]}
+
 FAMILIES = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "llama3": (
@@ -83,6 +91,25 @@ FAMILIES = {
         "granitemoehybrid",
         _MAMBA | {"mamba_n_groups": 2, "mamba_proj_bias": True, "position_embedding_type": "rope"},
     ),
+    "gemma4": (
+        "gemma4_text",
+        _GEMMA4 | _SHARED_KEYS | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 512},
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        _GEMMA4
+        | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 48}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
+    ),
+    "gemma4-unified": ("gemma4_unified_text", _GEMMA4 | {"attention_k_eq_v": True, "final_logit_softcapping": 3.0}),
+    "llama4": ("llama4_text", _LLAMA4),
+    "deepseek-v3": (
+        "deepseek_v3",
+        _LATENT
+        | _rope("yarn", factor=4.0, original_max_position_embeddings=32, mscale=1.0, mscale_all_dim=1.0)
+        | {"max_position_embeddings": 128, "attention_bias": True},
+    ),
+    "deepseek-v3-plain": ("deepseek_v3", _LATENT | {"q_lora_rank": None, "rope_interleave": False}),
     "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": WINDOW}),
     "qwen3-moe": ("qwen3_moe", _ROUTED | {"num_experts": 6, "mlp_only_layers": [1], "head_dim": 32}),
     "gpt-oss": (
