@@ -102,8 +102,8 @@ def chat_of(parts):
 class Jobs:
     """Makes an engine's jobs from texts and pictures, with the server's own code."""
 
-    def __init__(self, info):
-        config = Config(model_id=info.folder)
+    def __init__(self, info, **settings):
+        config = Config(model_id=info.folder, **settings)
         self.prompts = Prompts(load_tokenizer(info.folder, config), config, info)
         self._reader = ImageReader(config, info)
 

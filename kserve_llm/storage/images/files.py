@@ -2,16 +2,20 @@
 
 import contextlib
 import io
+import itertools
+import re
 from collections.abc import Iterator
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF")  # Pillow has dozens more, and one of them runs Ghostscript
 _MAX_ASPECT_RATIO = 200  # Qwen's processor takes no more
+_MAX_SCANS = 256  # a progressive JPEG has about ten, and each is a pass over all its pixels, however short it is
+_SCAN = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e][\x01-\x04]")
 
 
 def count_pixels(file: bytes, limit: int) -> int:
-    """Reads only the header."""
+    """Checks the limits, and decodes nothing."""
     too_many = f"must have at most {limit} pixels (--max_image_pixels)"
     try:
         with _opened(file) as image:
@@ -22,13 +26,17 @@ def count_pixels(file: bytes, limit: int) -> int:
         raise ValueError(f"{too_many}, got {width} x {height}")
     if max(width, height) > _MAX_ASPECT_RATIO * min(width, height):
         raise ValueError(f"must be at most {_MAX_ASPECT_RATIO} times as long as it is wide, got {width} x {height}")
+    if file.startswith(b"\xff\xd8") and any(itertools.islice(_SCAN.finditer(file), _MAX_SCANS, None)):
+        raise ValueError(f"must have at most {_MAX_SCANS} scans")
     return width * height
 
 
 def decode_image(file: bytes) -> Image.Image:
     """RGB, turned as its EXIF says, with white behind what is transparent. Of an animation, it is the first frame."""
-    with _opened(file) as stored:
-        image = ImageOps.exif_transpose(stored)
+    with _opened(file) as image:
+        image.load()
+        with contextlib.suppress(Exception):  # cameras write tags that Pillow cannot read, or cannot write back
+            ImageOps.exif_transpose(image, in_place=True)
         if image.mode == "I;16":  # Pillow would clip it to 8 bits, and not scale it
             image = image.point(lambda value: value / 256)
         if image.has_transparency_data:
