@@ -47,6 +47,14 @@ class Catalog:
         asked = [guards_of(service.config) for service in services]
         strictest = {name: min(each[name] for each in asked if name in each) for name in set().union(*asked)}
         self.config = replace(services[0].config, **strictest)
+        self._is_body_size_set = "max_body_size" in strictest
+
+    @property
+    def max_body_size(self) -> int:
+        """Unless the operator has set it, it has room for a request's images too, in base64."""
+        seeing = (each for each in self.services if hasattr(each, "info") and each.info.image_tokens)
+        room = 0 if self._is_body_size_set else max((each.config.max_image_bytes for each in seeing), default=0)
+        return self.config.max_body_size + room * 4 // 3
 
     @property
     def default(self) -> Service:

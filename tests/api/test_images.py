@@ -3,6 +3,7 @@
 import base64
 import io
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import anthropic
 import httpx
@@ -14,7 +15,6 @@ from PIL import Image
 
 from tests.support.images import Reference, data_url, file_of, picture, save_seeing_model
 from tests.support.server import serve, wait_for
-from tests.support.shared import ROOT
 
 pytestmark = pytest.mark.slow
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -145,51 +145,52 @@ def test_a_card_says_whether_the_model_sees(server, tiny_server):
     assert [card.input_modalities for card in cards] == [["text", "image"], ["text"]]
 
 
-class TestSmolVLM:
-    @pytest.fixture(scope="class")
-    def smolvlm(self):
-        with serve(SMOLVLM, "--dtype", "float32", "--kv_cache_size", "512Mi", name="smolvlm") as server:
-            yield server
+@pytest.fixture(scope="module")
+def smolvlm():
+    with serve(SMOLVLM, "--dtype", "float32", "--kv_cache_size", "512Mi", name="smolvlm") as server:
+        yield server
 
-    @pytest.fixture(scope="class")
-    def photos(self):
-        """A pagoda and a flower, both of 640 x 427 pixels."""
-        from sklearn.datasets import load_sample_images
 
-        return [(ROOT / name).read_bytes() for name in sorted(load_sample_images().filenames)]
+@pytest.fixture(scope="module")
+def photos():
+    """A pagoda and a flower, both of 640 x 427 pixels."""
+    from sklearn.datasets import load_sample_images
 
-    def test_it_answers_as_transformers_does(self, smolvlm, photos):
-        from transformers import AutoModelForImageTextToText, AutoProcessor
+    return [Path(name).read_bytes() for name in sorted(load_sample_images().filenames)]
 
-        processor = AutoProcessor.from_pretrained(SMOLVLM, backend="pil")
-        model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
-        question, prompts = "What is in this picture? Answer in one sentence.", []
-        for photo, words in zip(photos, (("tower", "building", "pagoda", "temple"), ("flower",)), strict=True):
-            choice = chat(smolvlm, user(photo, question), 16, logprobs=True).choices[0]
-            messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
-            text = processor.apply_chat_template(messages, add_generation_prompt=True)
-            inputs = processor(text=text, images=[Image.open(io.BytesIO(photo))], return_tensors="pt")
-            output = model.generate(**inputs, max_new_tokens=16, return_dict_in_generate=True, output_logits=True)
-            prompts.append(inputs["input_ids"][0].tolist())
-            answer = processor.decode(output.sequences[0, len(prompts[-1]) :], skip_special_tokens=True)
-            ours, theirs = [each.logprob for each in choice.logprobs.content], torch.cat(output.logits).log_softmax(-1)
-            print(repr(choice.message.content), ours, theirs.amax(1))
-            assert choice.message.content.strip() == answer.strip()
-            assert ours == pytest.approx(theirs.amax(1).tolist()[: len(ours)], abs=2e-3)
-            assert any(word in answer.lower() for word in words)
-            tokens = httpx.post(f"{smolvlm.url}/tokenize", json={"messages": user(photo, question)}).json()["tokens"]
-            assert tokens == prompts[-1]
-        assert prompts[0] == prompts[1]
 
-        before = smolvlm.metric(ENCODED)
-        assert chat(smolvlm, user(photos[0], "Is it day or night?")).usage.prompt_tokens_details.cached_tokens > 800
-        assert smolvlm.metric(ENCODED) == before == 2
+def test_smolvlm_answers_as_transformers_does(smolvlm, photos):
+    from transformers import AutoModelForImageTextToText, AutoProcessor
 
-    def test_a_stream_flows_while_a_photo_is_encoded(self, smolvlm):
-        story, before = [{"role": "user", "content": "Tell a story."}], smolvlm.metric(ENCODED)
-        with ThreadPoolExecutor() as threads:
-            looking = threads.submit(chat, smolvlm, user(picture(600, 200)), 1)
-            wait_for(lambda: smolvlm.metric("kserve_llm_requests_waiting"), "the photo to be queued")
-            chunks = list(chat(smolvlm, story, 8, stream=True))
-            assert (len(chunks) >= 8, smolvlm.metric(ENCODED)) == (True, before)
-            assert looking.result().usage.completion_tokens == 1
+    processor = AutoProcessor.from_pretrained(SMOLVLM, backend="pil")
+    model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
+    question, prompts = "What is in this picture? Answer in one sentence.", []
+    for photo, words in zip(photos, (("tower", "building", "pagoda", "temple"), ("flower",)), strict=True):
+        choice = chat(smolvlm, user(photo, question), 16, logprobs=True).choices[0]
+        messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
+        text = processor.apply_chat_template(messages, add_generation_prompt=True)
+        inputs = processor(text=text, images=[Image.open(io.BytesIO(photo))], return_tensors="pt")
+        output = model.generate(**inputs, max_new_tokens=16, return_dict_in_generate=True, output_logits=True)
+        prompts.append(inputs["input_ids"][0].tolist())
+        answer = processor.decode(output.sequences[0, len(prompts[-1]) :], skip_special_tokens=True)
+        ours, theirs = [each.logprob for each in choice.logprobs.content], torch.cat(output.logits).log_softmax(-1)
+        assert choice.message.content.strip() == answer.strip()
+        assert ours == pytest.approx(theirs.amax(1).tolist()[: len(ours)], abs=2e-3)
+        assert any(word in answer.lower() for word in words)
+        tokens = httpx.post(f"{smolvlm.url}/tokenize", json={"messages": user(photo, question)}).json()["tokens"]
+        assert tokens == prompts[-1]
+    assert prompts[0] == prompts[1]
+
+    before = smolvlm.metric(ENCODED)
+    assert chat(smolvlm, user(photos[0], "Is it day or night?")).usage.prompt_tokens_details.cached_tokens > 800
+    assert smolvlm.metric(ENCODED) == before == 2
+
+
+def test_a_stream_flows_while_a_photo_is_encoded(smolvlm):
+    story, before = [{"role": "user", "content": "Tell a story."}], smolvlm.metric(ENCODED)
+    with ThreadPoolExecutor() as threads:
+        looking = threads.submit(chat, smolvlm, user(picture(600, 100)), 1)
+        wait_for(lambda: smolvlm.metric("vllm:num_requests_waiting"), "the photo to be queued")
+        chunks = list(chat(smolvlm, story, 8, stream=True))
+        assert (len(chunks) >= 8, smolvlm.metric(ENCODED)) == (True, before)
+        assert looking.result().usage.completion_tokens == 1

@@ -82,9 +82,9 @@ class Call:
         return Headers(scope=self.scope)
 
     async def read(self, receive: Receive) -> None:
-        config = self.catalog.config
-        too_large = f"the body must be at most {config.max_body_size} bytes (--max_body_size)"
-        if int(self.headers.get("content-length") or 0) > config.max_body_size:
+        config, limit = self.catalog.config, self.catalog.max_body_size
+        too_large = f"the body must be at most {limit} bytes (--max_body_size)"
+        if int(self.headers.get("content-length") or 0) > limit:
             raise TooLarge(too_large)
         body, more = bytearray(), True
         try:
@@ -93,7 +93,7 @@ class Call:
                     message = await receive()
                     body += message.get("body", b"")
                     self.record.size = len(body)
-                    if len(body) > config.max_body_size:
+                    if len(body) > limit:
                         raise TooLarge(too_large)
                     more, self.record.abandoned = message.get("more_body", False), message["type"] == "http.disconnect"
         except TimeoutError:

@@ -103,7 +103,7 @@ def _conversation(call: Call, body: ResponseRequest) -> list[Item | StoredItem]:
 def _stored_size(call: Call, items: list[Item | StoredItem]) -> int:
     """A short request could otherwise name gigabytes."""
     size = sum(len(item.data) for item in items if isinstance(item, StoredItem))
-    if size > (limit := call.catalog.config.max_body_size):
+    if size > (limit := call.catalog.max_body_size):
         problem = f"must name at most {limit} bytes of stored items (--max_body_size), got {size}"
         raise InvalidRequest(problem, field="input", code="context_length_exceeded")
     return size
