@@ -213,7 +213,7 @@ def test_the_pretend_device_gives_the_same(models, loaded, family, monkeypatch):
     _, jobs, reference = loaded(family)
     given = jobs(0, [picture(24, 16), "say"], 3, temperature=0)
     with pretend_gpu():
-        limits = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "max_model_len": 64}
+        limits = {"max_num_seqs": 1, "max_num_batched_tokens": 32, "max_model_len": 128}
         outputs = run(load_engine(models(family), device="cuda", dtype="float32", **limits), given)
     assert_as_transformers(reference, [picture(24, 16), "say"], given, outputs, 1e-3)
 

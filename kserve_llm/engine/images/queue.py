@@ -38,7 +38,6 @@ class ImageQueue:
         self._tower, self._stats, self._fail = tower, stats, fail
         size = cache_size or max(1, min(free_memory() // 8, _MOST_DEFAULT_BYTES))
         self._cache = LRUCache[tuple[str, bytes], Tensor](size, getsizeof=lambda features: features.nbytes)
-        self._thread = futures.ThreadPoolExecutor(1, "images")
         self._encoding: _Encoding | None = None
         self._unstarted: list[Sequence] = []  # those with images that have yet to run, in the order of their turns
 
@@ -62,7 +61,10 @@ class ImageQueue:
             self._finish(encoding)
         if (sequence := self._next()) is not None and sequence.images is not None:
             digest, image = next(iter(sequence.images.missing.items()))
-            self._encoding = _Encoding(sequence, digest, self._thread.submit(self._tower.encode, image))
+            # The thread ends with the image. Its OpenMP team would outnumber the cores, and then no team spins.
+            thread = futures.ThreadPoolExecutor(1, "images")
+            self._encoding = _Encoding(sequence, digest, thread.submit(self._tower.encode, image))
+            thread.shutdown(wait=False)
 
     def _finish(self, encoding: _Encoding) -> None:
         job, digest = encoding.sequence.job, encoding.digest

@@ -121,6 +121,9 @@ FAMILIES = {  # by model_type
     "qwen3_moe": replace(
         _BIASED, head_norms=("q_norm", "k_norm"), windows="all", routing=routes.QWEN, dense=routes.qwen_dense
     ),
+    "qwen3_vl_moe_text": replace(
+        _BIASED, head_norms=("q_norm", "k_norm"), routing=replace(routes.QWEN, normalizes=True), dense=routes.qwen_dense
+    ),
     "mixtral": Family(windows="all", routing=routes.MIXTRAL),
     "gpt_oss": replace(_BIASED, windows="by_layer_type", sinks=True, routing=routes.GPT_OSS),
     "glm4_moe": Family(

@@ -86,7 +86,7 @@ class Patches(ImageProcessor):
 PROCESSORS: dict[str, tuple[type[ImageProcessor], str]] = {
     "idefics3": (Tiles, "Idefics3ImageProcessorPil"),
     "smolvlm": (Tiles, "SmolVLMImageProcessorPil"),
-    **dict.fromkeys(("qwen3_vl", "qwen3_5", "qwen3_5_moe"), (Patches, "Qwen2VLImageProcessorPil")),
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), (Patches, "Qwen2VLImageProcessorPil")),
 }
 
 
