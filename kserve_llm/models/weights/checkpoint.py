@@ -1,5 +1,6 @@
 """Weights by name, read one at a time, so that a model is never whole in host memory."""
 
+import json
 import math
 import zipfile
 import zlib
@@ -8,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from torch import Tensor
@@ -29,7 +31,8 @@ class _Entry(NamedTuple):
     source: Path | Tensor
     shape: tuple[int, ...]
     dtype: torch.dtype | None  # None for a type that nothing here reads
-    slab: tuple[str, int, bool] | None = None  # for one expert's: its stack, its index, and whether to transpose it
+    offset: int = 0  # in the file
+    turned: bool = False  # it is stored transposed
 
 
 class Checkpoint:
@@ -59,7 +62,7 @@ class Checkpoint:
         """The float type that holds the most values."""
         counts = Counter[torch.dtype]()
         for entry in self._entries.values():
-            if entry.dtype is not None and entry.dtype in FLOATS and entry.slab is None:
+            if entry.dtype is not None and entry.dtype in FLOATS:
                 counts[entry.dtype] += math.prod(entry.shape)
         return counts.most_common(1)[0][0] if counts else None
 
@@ -76,8 +79,12 @@ class Checkpoint:
             shape = entry.shape[1:]
             # A scale for each output is stored as a row or as a column, whichever way the weights lie.
             turned = transposed and len(shape) == 2 and shape[1] > 1
+            nbytes = math.prod(shape) * (entry.dtype.itemsize if entry.dtype else 0)
             for index in range(count):
-                slab = entry._replace(shape=shape[::-1] if turned else shape, slab=(name, index, turned))
+                source = entry.source[index] if isinstance(entry.source, Tensor) else entry.source
+                slab = _Entry(
+                    source, shape[::-1] if turned else shape, entry.dtype, entry.offset + index * nbytes, turned
+                )
                 self._entries[f"{stack}.{index}.{part}"] = slab
         return bool(found)
 
@@ -110,18 +117,16 @@ class Checkpoint:
         entry = self._entry(name)
         if entry.shape != shape:
             raise StartupError(f"{name} has the shape {list(entry.shape)}, but config.json implies {list(shape)}")
-        if entry.dtype not in types:
+        if entry.dtype is None or entry.dtype not in types:
             if not self.quantization:
                 raise _not_declared(name)
             found = str(entry.dtype or "an unknown type").removeprefix("torch.")
             raise StartupError(f"{name} is stored as {found}, which is not read for {self.quantization}")
-        stored, index, turned = entry.slab or (name, ..., False)
         if isinstance(entry.source, Tensor):
-            tensor = entry.source[index]
-        else:  # opened for each tensor: a file that stayed mapped would count against the process's memory
-            with safe_open(entry.source, "pt") as file:
-                tensor = file.get_tensor(stored)[index]
-        return tensor.T if turned else tensor
+            tensor = entry.source
+        else:
+            tensor = _map(entry.source, entry.offset, shape[::-1] if entry.turned else shape, entry.dtype)
+        return tensor.T if entry.turned else tensor
 
 
 class RandomWeights(Checkpoint):
@@ -144,9 +149,21 @@ def _not_declared(name: str) -> StartupError:
 
 
 def _list_safetensors(path: Path) -> dict[str, _Entry]:
-    with safe_open(path, "pt") as file:
-        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-        return {name: _Entry(path, tuple(s.get_shape()), _TYPES.get(s.get_dtype())) for name, s in slices.items()}
+    """The library checks the header, but keeps the offsets to itself, and would parse it again for each tensor."""
+    with safe_open(path, "pt"), path.open("rb") as stream:
+        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        start = stream.tell()
+    header.pop("__metadata__", None)
+    return {
+        name: _Entry(path, tuple(each["shape"]), _TYPES.get(each["dtype"]), start + each["data_offsets"][0])
+        for name, each in header.items()
+    }
+
+
+def _map(path: Path, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """One tensor alone: a file that stayed mapped would count against the process's memory."""
+    octets = torch.from_numpy(np.memmap(path, np.uint8, "c", offset, math.prod(shape) * dtype.itemsize))
+    return (octets.clone() if offset % dtype.itemsize else octets).view(dtype).view(shape)
 
 
 def _list_pickle(path: Path) -> dict[str, _Entry]:

@@ -1,6 +1,7 @@
 """Mixtures of experts on the fused decoder: each way to store them, two ranks, adapters and the pretend GPU."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from kserve_llm.config import EngineConfig
 from kserve_llm.errors import StartupError
 from kserve_llm.models.ranks import Rank
+from kserve_llm.models.weights import checkpoint
 from kserve_llm.runtime.loader import Loader
 from tests.engine.test_pretend import STEADY_STEP, assert_as_on_the_cpu, run_watched
 from tests.support.adapters import install, peft_model, save_adapter
@@ -75,6 +77,14 @@ def test_experts_that_are_stored_as_stacks(tmp_path, family):
     edit_weights(tmp_path, lambda _: {name: tensor.clone() for name, tensor in model.state_dict().items()})
     assert any(tensor.ndim == 3 for tensor in model.state_dict().values())
     assert_matches(tmp_path, model)
+
+
+def test_a_files_header_is_parsed_once(tmp_path):
+    """That of a quantized mixture lists tens of thousands of tensors."""
+    folder = save_family(tmp_path, "mixtral")
+    with mock.patch.object(checkpoint, "safe_open", wraps=checkpoint.safe_open) as opened:
+        load(folder)
+    assert opened.call_count == 1
 
 
 def test_a_missing_expert_is_named(tmp_path):
