@@ -97,6 +97,19 @@ def equals_reference(device, dtype, operation, seed):
     trials.compare(functools.partial(getattr(trials, operation), **random_shape(operation, seed, device)), kernels)
 
 
+def chunked_and_latent_attention_equal_their_reference(device, dtype):
+    """Chunks that end inside a tile and inside a split, and latent heads that take one run and several."""
+    steps = [[(1, 300), (5, 152), (40, 170), (1, 151)]]
+    for invariant, window, shape in (
+        (False, 150, {"kv_heads": 2, "group": 5}),
+        (True, 48, {"group": 3, "key_dim": 40, "value_dim": 24, "latent": True}),
+        (False, None, {"group": 32, "key_dim": 80, "value_dim": 64, "latent": True}),
+    ):
+        spec = AttentionSpec(0.2, window, chunked=window is not None)
+        trial = functools.partial(trials.attention, spec=spec, steps=steps, **shape)
+        trials.compare(trial, unchecked(device, dtype, invariant))
+
+
 def capture_trial(kernels):
     """A replay must see new inputs, a new layout, and an adapter that came after the capture."""
     data = trials._Data(kernels)

@@ -62,6 +62,13 @@ def attention(capability, dtype, group, key_dim, value_dim):
     return _describe(compiled)
 
 
+def chunked_attention(capability, group, key_dim, value_dim, latent):
+    spec = AttentionSpec(0.1, window=200, chunked=True)
+    with _compiling(capability) as compiled:
+        trials.attention(unchecked("cpu", "bfloat16"), spec, 1, group, key_dim, value_dim, latent=latent)
+    return _describe(compiled)
+
+
 def fp8_cache(capability, dtype, key_dim):
     kernels = unchecked("cpu", dtype)
     kernels.cache_dtype = FP8

@@ -48,6 +48,18 @@ def test_check(check):
     check(checks.GPU)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_chunked_and_latent_attention(dtype):
+    checks.chunked_and_latent_attention_equal_their_reference(checks.GPU, dtype)
+
+
+@pytest.mark.parametrize("shape", [(8, 512, 512, False), (128, 576, 512, True)], ids=["gemma4", "deepseek"])
+def test_the_widest_heads(shape):
+    shape = dict(zip(("group", "key_dim", "value_dim", "latent"), shape, strict=True))
+    trial = functools.partial(trials.attention, steps=[[(1, 5000), (300, 900), (3, 400)]], **shape)
+    trials.compare(trial, checks.unchecked(checks.GPU, "bfloat16"))
+
+
 def test_a_row_has_the_same_bits_in_any_batch():
     checks.a_row_has_the_same_bits_in_any_batch(checks.GPU, "bfloat16")
 

@@ -227,16 +227,20 @@ def test_gated_activation(name, kind):
 class Contexts:
     """A few sequences' queries, keys and values, in shuffled blocks."""
 
-    def __init__(self, rng, dtype):
+    def __init__(self, rng, dtype, latent=False):
         kv_heads, key_dim = rng.randint(1, 3), rng.choice([1, 7, 16, 24, 64, 80, 256])
         self.sizes = (kv_heads, key_dim, rng.choice([key_dim, 5, 48, 72]))
         self.heads = kv_heads * rng.choice([1, 2, 3, 4, 5, 7, 8])
+        self.value_dim = rng.randint(1, key_dim) if latent else self.sizes[2]
+        if latent:
+            kv_heads, self.sizes, self.heads = 1, (1, key_dim, 0), rng.choice([1, 6, 32])
         self.lengths = [rng.choice([1, 2, 15, 16, 17, 50, 128, 129, 300]) for _ in range(rng.randint(1, 3))]
         self.spec = AttentionSpec(
             scale=rng.choice([1, 3]) * key_dim**-0.5,
             window=rng.choice([None, None, 1, 5, 16, 37, 140]),
             soft_cap=rng.choice([None, None, 2.0, 30.0]),
             sinks=rng.choice([None, torch.randn(self.heads) * 3]),
+            chunked=rng.random() < 0.4,
         )
         counts = [-(-length // BLOCK_SIZE) for length in self.lengths]
         self.blocks = sum(counts)
@@ -257,7 +261,7 @@ class Contexts:
                 strided(torch.cat(p + [each[0][:1] * torch.nan] * padding))
                 for p, each in zip(pieces, self.inputs, strict=True)
             )
-            out = strided(queries.new_zeros(len(queries), self.heads, self.sizes[2]))
+            out = strided(queries.new_zeros(len(queries), self.heads, self.value_dim))
             kernels.write_cache(keys, values, cache, step)
             kernels.attention(queries, cache, step, self.spec, out)
             assert gaps_are_untouched(out)
@@ -268,8 +272,8 @@ class Contexts:
 
 @each_dtype
 def test_attention(name, dtype):
-    for rng in cases(6 if EMULATED else 40):
-        contexts = Contexts(rng, dtype)
+    for index, rng in enumerate(cases(6 if EMULATED else 40)):
+        contexts = Contexts(rng, dtype, latent=index % 4 == 3)
         at_once = [[range(length) for length in contexts.lengths]]
         whole = contexts.attend(load(name, dtype), at_once, padding=2)
         assert_close(whole, contexts.attend(Kernels(CPU, dtype), at_once))

@@ -90,6 +90,7 @@ def test_check(check, interpreted):
     [
         (checks.the_fp8_cache_equals_its_twin, "float16"),
         (checks.a_row_has_the_same_bits_in_any_batch, "float32"),
+        slow(checks.chunked_and_latent_attention_equal_their_reference, "float16"),
         slow(checks.a_reply_has_the_same_bits_under_load, "float16"),
         slow(checks.half_precision_is_as_close_as_transformers, "float16"),
     ],
@@ -119,6 +120,16 @@ def test_every_kernel_compiles_and_fits(capability, dtype, batch_invariant, comp
     assert {name for name, _, _ in kernels} == KERNELS - ({"_merge"} if batch_invariant else set())
     assert all(shared <= SHARED_MEMORY[capability] for _, _, shared in kernels), kernels
     assert all(prefetches for name, prefetches, _ in kernels if name in ("_attend", "_matmul")), kernels
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "shape", [(5, 128, 128, False), (8, 512, 512, False), (128, 576, 512, True)], ids=["llama4", "gemma4", "deepseek"]
+)
+@pytest.mark.parametrize("capability", [80, 90])
+def test_chunked_wide_and_latent_attention_fit(capability, shape, compiled):
+    kernels = compiled(compiling.chunked_attention, capability, *shape)
+    assert all(shared <= SHARED_MEMORY[capability] for _, _, shared in kernels), kernels
 
 
 @pytest.mark.slow
