@@ -16,6 +16,7 @@ _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "paddi
 _ADDED = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
 # The file lacks generation_config.json's list of end tokens. Gemma 2 and Phi-3 end a turn with one that it never names.
 _ENDS = {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"}
+_ENDS |= {"<turn|>", "<|tool_response>"}  # Gemma 4's
 _PREFIXES: dict[str, Prefix] = {"never": "never", "first": "first", "always": "always"}
 
 
@@ -38,8 +39,8 @@ class GgufVocabulary:
     def build(self) -> tuple[Tokenizer, dict[str, Any]]:
         """The tokenizer, and the settings that tokenizer_config.json would hold."""
         model = self._value("model", str, None)
-        if model not in ("gpt2", "llama"):
-            raise ValueError(f"its {_GGML}model is {excerpt(model)}, and only gpt2 and llama are read")
+        if model not in ("gpt2", "llama", "gemma4"):
+            raise ValueError(f"its {_GGML}model is {excerpt(model)}, and only gpt2, llama and gemma4 are read")
         core, adds_bos = self._byte_level() if model == "gpt2" else (self._sentencepiece(), True)
         settings: dict[str, Any] = {"chat_template": self._templates()}
         for role, usual in (("bos", adds_bos), ("eos", False)):
@@ -59,21 +60,25 @@ class GgufVocabulary:
             )
         if name not in RULES:
             raise ValueError(f"its splitting rule ({_GGML}pre) is {excerpt(name)}, not one of {', '.join(RULES)}")
-        tokens, merges = distinct(self._tokens), [merge.partition(" ")[::2] for merge in self._list("merges", str)]
-        known = set(tokens)
+        tokens = distinct(self._tokens)
+        core = byte_level(tokens, self._merges(tokens), RULES[name])
+        core.add_tokens([added_token(tokens[index], self._kinds[index]) for index in self._added()])
+        return core, RULES[name].adds_bos
+
+    def _merges(self, tokens: list[str]) -> list[tuple[str, str]]:
+        merges, known = [merge.partition(" ")[::2] for merge in self._list("merges", str)], set(tokens)
         for left, right in merges:  # tokenizers panics at some of these
             if not (left in known and right in known and left + right in known):
                 raise ValueError(f"its merge {excerpt(f'{left} {right}')} is not among its tokens")
-        core = byte_level(tokens, merges, RULES[name])
-        core.add_tokens([added_token(tokens[index], self._kinds[index]) for index in self._added()])
-        return core, RULES[name].adds_bos
+        return merges
 
     def _sentencepiece(self) -> Tokenizer:
         prefix, kinds = self._prefix(), self._kinds
         # Gemma's runs of spaces are user-defined, and converters write those with plain spaces.
         spaced = {index for index in self._added() if not self._tokens[index].strip(SPACE + " ") and prefix == "never"}
         tokens = distinct([SPACE * len(text) if index in spaced else text for index, text in enumerate(self._tokens)])
-        core = from_pieces(tokens, self._for_each_token("scores", float, 0.0), kinds, prefix)
+        merges = self._merges(tokens) if self._value("model", str, None) == "gemma4" else None  # its scores say nothing
+        core = from_pieces(tokens, self._for_each_token("scores", float, 0.0), kinds, prefix, merges=merges)
         # Phi-3's own tokens swallow the white space after them, which the file has no way to say.
         strips = self._metadata.get("general.architecture") == "phi3"
         kept = ("<unk>", "<s>", "<|endoftext|>")

@@ -29,6 +29,7 @@ def from_pieces(
     prefix: Prefix,
     cleaning: Sequence[normalizers.Normalizer] = (),
     unigram: bool = False,
+    merges: list[tuple[str, str]] | None = None,
 ) -> Tokenizer:
     """The control and user-defined tokens are for the caller to add."""
     unknown, has_bytes = kinds.index(Kind.UNKNOWN) if Kind.UNKNOWN in kinds else None, Kind.BYTE in kinds
@@ -36,7 +37,8 @@ def from_pieces(
         core = Tokenizer(models.Unigram(list(zip(pieces, scores, strict=True)), unknown, has_bytes))
     else:
         ids = {piece: index for index, piece in enumerate(pieces)}
-        merges = merges_by_score({piece: scores[index] for piece, index in ids.items() if kinds[index] == Kind.NORMAL})
+        if merges is None:
+            merges = merges_by_score({piece: scores[at] for piece, at in ids.items() if kinds[at] == Kind.NORMAL})
         name = None if unknown is None else pieces[unknown]
         core = Tokenizer(models.BPE(ids, merges, unk_token=name, fuse_unk=True, byte_fallback=has_bytes))
     before = [normalizers.Prepend(SPACE)] if prefix == "always" else []

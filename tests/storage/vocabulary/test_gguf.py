@@ -7,13 +7,14 @@ import pytest
 from huggingface_hub import hf_hub_download
 from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 from tokenizers import Tokenizer
-from transformers import GPT2Tokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
+from transformers import GemmaTokenizer, GPT2Tokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from kserve_llm.errors import StartupError
 from kserve_llm.service.text.formats.choose import choose_format
 from kserve_llm.storage.tokenizer import read_tokenizer, tokenizer_eos_ids
 from kserve_llm.storage.vocabulary.byte_level import RULES, SPELLING, Rule, byte_level
+from kserve_llm.storage.vocabulary.pieces import merges_by_score
 from tests.support.checkpoints.vocabularies import assert_serves, texts, train_sentencepiece
 from tests.support.server import SMOL
 
@@ -92,6 +93,18 @@ def test_ids_are_those_of_the_sentencepiece_model(tmp_path, family):
     ours, own = read_tokenizer(file, False), SentencePieceProcessor(model_proto=raw, add_bos=True)
     assert [text for text in texts() if ours.encode(text) != own.encode(text)] == []
     assert_serves(file)
+
+
+def test_gemma4s_ids_follow_its_merges_and_not_its_scores(tmp_path):
+    stated = from_sentencepiece(train_sentencepiece(add_dummy_prefix=False), ["<turn|>"])
+    ids = {token: index for index, token in enumerate(stated["tokens"])}
+    merges = merges_by_score({token: -len(token) - index % 7 for token, index in ids.items() if "<" not in token})
+    own = GemmaTokenizer(ids, merges).backend_tokenizer
+    stated |= {"model": "gemma4", "merges": [*map(" ".join, merges)], "add_space_prefix": False, "bos_token_id": 1}
+    file = write(tmp_path, "gemma4", **stated, eos_token_id=2)
+    ours, plain = read_tokenizer(file, False), [text for text in texts() if "<" not in text]
+    assert [text for text in plain if ours.encode(text) != [1, *own.encode(text, add_special_tokens=False).ids]] == []
+    assert tokenizer_eos_ids(file, False) == {2, ids["<turn|>"]}
 
 
 @pytest.mark.parametrize(

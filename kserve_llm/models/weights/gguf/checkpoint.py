@@ -13,6 +13,7 @@ from kserve_llm.errors import StartupError, excerpt
 from kserve_llm.kernels.weight import Format, Matrix, Weight
 from kserve_llm.models.fused.families import Architecture
 from kserve_llm.models.weights.checkpoint import Checkpoint
+from kserve_llm.models.weights.gguf import gemma4
 from kserve_llm.models.weights.gguf.config import ROPE_TENSORS, Conversion, conversion_of
 from kserve_llm.models.weights.gguf.experts import expert_names, unstacked
 from kserve_llm.models.weights.gguf.metadata import Metadata
@@ -43,6 +44,8 @@ class GGUFCheckpoint(Checkpoint):
         extra = range(self._model.depth, Metadata(path, header).count("block_count"))
         unused = tuple(f"blk.{index}." for index in extra)
         self._tensors = {name: info for name, info in header.tensors.items() if not name.startswith(unused)}
+        if self._model.family.layer_ends:
+            self._tensors = gemma4.renamed(self._tensors)
         if self._model.experts:
             self._tensors = unstacked(self._tensors, self._model.experts.count)
         self._interleaved, self._names = conversion.interleaved, _stored_names(self._model, conversion)
@@ -137,6 +140,7 @@ def _stored_names(model: Architecture, conversion: Conversion) -> dict[str, str]
     }
     gated = (*family.gate_up, family.down)
     parts = {"attention": attention, "gated_mlp": projections(family.mlp, gated, family.mlp_bias)}
+    parts["experts_beside_mlp"] = parts["gated_mlp"]  # the rest of it is among Gemma 4's own
     if family.routing and model.experts:
         parts["experts"] = expert_names(family.routing, model.experts.count)
         if family.routing.shared and model.shared_width:
@@ -145,4 +149,4 @@ def _stored_names(model: Architecture, conversion: Conversion) -> dict[str, str]
     for at, (mixer, feed_forward) in enumerate(model.parts):
         layer = linear(norms, False) | parts[mixer] | parts[feed_forward]
         names |= {f"model.layers.{at}.{name}": f"blk.{at}.{stored}" for name, stored in layer.items()}
-    return names | {"lm_head.weight": "output.weight"}
+    return names | (gemma4.stored_names(model) if family.layer_ends else {}) | {"lm_head.weight": "output.weight"}

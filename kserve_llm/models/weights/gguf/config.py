@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from transformers import AutoConfig
 
 from kserve_llm.errors import StartupError, excerpt
 from kserve_llm.models.fused.families import FAMILIES
+from kserve_llm.models.weights.gguf import gemma4
 from kserve_llm.models.weights.gguf.experts import expert_settings
 from kserve_llm.models.weights.gguf.metadata import Metadata
 from kserve_llm.models.weights.gguf.tensors import FLOATS, read_floats
@@ -45,6 +47,7 @@ CONVERSIONS = {  # by general.architecture
     "gemma": Conversion("gemma", "GemmaForCausalLM"),
     "gemma2": Conversion("gemma2", "Gemma2ForCausalLM", window_period=2, wide_query_depth=46),
     "gemma3": Conversion("gemma3_text", "Gemma3ForCausalLM", window_period=6, wide_query_depth=62),
+    "gemma4": Conversion("gemma4_text", "Gemma4ForCausalLM", window_period=6),
 }
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 _UNSERVED = {  # settings that make a model something else when they are not zero
@@ -61,7 +64,9 @@ _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
 def read_config(path: Path) -> Any:
     header = read_header(path)
     conversion = conversion_of(path, header)
-    settings = _Settings(path, header).settings(conversion)
+    metadata = _Settings(path, header)
+    usual = partial(metadata.settings, conversion)
+    settings = gemma4.settings(metadata, usual) if conversion.model_type == "gemma4_text" else usual()
     try:
         return AutoConfig.for_model(conversion.model_type, architectures=[conversion.name], **settings)
     except Exception as error:  # each model validates in its own way

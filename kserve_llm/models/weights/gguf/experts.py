@@ -23,7 +23,7 @@ def expert_settings(metadata: Metadata, routing: Routing | None) -> dict[str, An
     width = metadata.count("expert_feed_forward_length", None) or metadata.count("feed_forward_length")
     settings = {
         routing.count: metadata.count("expert_count"),
-        "num_experts_per_tok": metadata.count("expert_used_count"),
+        routing.chosen: metadata.count("expert_used_count"),
         routing.width: width,
     }
     if isinstance(routing.normalizes, str):

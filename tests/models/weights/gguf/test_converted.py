@@ -17,6 +17,8 @@ FAMILIES = {  # each without what the format cannot say
     "qwen3-moe": {"norm_topk_prob": True, "mlp_only_layers": []},
     "gpt-oss": {"swiglu_limit": 7.0},
     "glm4-moe": {"num_nextn_predict_layers": 0},
+    "gemma4": {},
+    "gemma4-moe": {"final_logit_softcapping": 3.0},
 }
 
 
