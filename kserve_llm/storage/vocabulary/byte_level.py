@@ -34,9 +34,9 @@ _RULES = {
     ("mpt", "olmo"): Rule((_GPT2,), composes=True),
     ("smollm", "starcoder", "refact"): Rule((_DIGIT, _GPT2)),
     ("command-r",): Rule((_DIGIT, _GPT2), composes=True),
-    ("llama-bpe", "llama3", "llama-v3"): Rule(_by_letters(_DIGITS), whole_words=True, adds_bos=True),
+    ("llama-bpe", "llama3", "llama-v3", "lfm2"): Rule(_by_letters(_DIGITS), whole_words=True, adds_bos=True),
     ("smaug-bpe",): Rule(_by_letters(_DIGITS), whole_words=True),  # SmolLM3
-    ("dbrx",): Rule(_by_letters(_DIGITS)),  # Phi-4
+    ("dbrx",): Rule(_by_letters(_DIGITS)),  # Phi-4, Granite 4
     ("qwen2", "deepseek-r1-qwen"): Rule(_by_letters(_DIGIT), composes=True),
     ("qwen35",): Rule(_by_letters(_DIGIT, r"\p{L}\p{M}"), composes=True),
     ("tekken", "pixtral"): Rule(_by_case(_DIGIT), whole_words=True, adds_bos=True),

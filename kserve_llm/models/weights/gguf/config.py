@@ -14,6 +14,7 @@ from kserve_llm.errors import StartupError, excerpt
 from kserve_llm.models.fused.families import FAMILIES
 from kserve_llm.models.weights.gguf import gemma4
 from kserve_llm.models.weights.gguf.experts import expert_settings
+from kserve_llm.models.weights.gguf.hybrids import hybrid_settings
 from kserve_llm.models.weights.gguf.metadata import Metadata
 from kserve_llm.models.weights.gguf.tensors import FLOATS, read_floats
 from kserve_llm.storage.gguf import Header, read_header
@@ -29,6 +30,7 @@ class Conversion(NamedTuple):
     window_period: int = 1  # every layer has a sliding window but the last of each so many
     wide_query_depth: int | None = None  # the 27B models, known by their depth, scale queries by hidden size / heads
     second_norm: str = "ffn_norm"  # before the feed-forward
+    final_norm: str = "output_norm"
 
 
 _LLAMA = Conversion("llama", "LlamaForCausalLM", interleaved=True)
@@ -43,6 +45,12 @@ CONVERSIONS = {  # by general.architecture
     "glm4moe": Conversion("glm4_moe", "Glm4MoeForCausalLM", second_norm="post_attention_norm"),
     "smollm3": Conversion("smollm3", "SmolLM3ForCausalLM", interleaved=True),
     "granite": Conversion("granite", "GraniteForCausalLM", interleaved=True),
+    "qwen35": Conversion("qwen3_5_text", "Qwen3_5ForCausalLM", second_norm="post_attention_norm"),
+    "qwen35moe": Conversion("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", second_norm="post_attention_norm"),
+    "qwen3next": Conversion("qwen3_next", "Qwen3NextForCausalLM", second_norm="post_attention_norm"),
+    "lfm2": Conversion("lfm2", "Lfm2ForCausalLM", final_norm="token_embd_norm"),
+    "lfm2moe": Conversion("lfm2_moe", "Lfm2MoeForCausalLM", final_norm="token_embd_norm"),
+    "granitehybrid": Conversion("granitemoehybrid", "GraniteMoeHybridForCausalLM", interleaved=True),
     "phi3": Conversion("phi3", "Phi3ForCausalLM"),
     "gemma": Conversion("gemma", "GemmaForCausalLM"),
     "gemma2": Conversion("gemma2", "Gemma2ForCausalLM", window_period=2, wide_query_depth=46),
@@ -55,7 +63,7 @@ _UNSERVED = {  # settings that make a model something else when they are not zer
     "attention.temperature_scale": "scales its attention by position",
     "rope.scaling.yarn_log_multiplier": "has a variant of YaRN",
 }
-_ALWAYS_WIDE = re.compile(r"\.bias$|ffn_gate_inp")
+_ALWAYS_WIDE = re.compile(r"\.bias$|ffn_gate_inp|ssm_(a$|d$|norm|conv1d)|shortconv\.conv")
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
     name: name for name in ("top_k", "top_p", "min_p")
 }
@@ -113,12 +121,15 @@ class _Settings(Metadata):
         depth -= min(depth - 1, self.count("nextn_predict_layers", 0))  # which only guess at later tokens
         if depth > len(self.tensors):
             raise StartupError(f"{self.path} is damaged: it states {depth:,} layers, but has fewer tensors")
+        family = FAMILIES[conversion.model_type]
+        if family.recurrence and isinstance(kv_heads := self.stated.get("attention.head_count_kv"), list):
+            self.stated["attention.head_count_kv"] = [each for each in kv_heads if each]  # recurrent layers have none
         head_dim = self.count("attention.key_length", hidden // heads)
         biased = {name.split(".")[-2].partition("_")[0] for name in self.tensors if name.endswith(".bias")}
         settings = {
             "vocab_size": self.tensors["token_embd.weight"].shape[0],
             "hidden_size": hidden,
-            "intermediate_size": self.count("feed_forward_length"),
+            "intermediate_size": self.count("feed_forward_length", None) or self._expert_width(),
             "num_hidden_layers": depth,
             "num_attention_heads": heads,
             "num_key_value_heads": self.count("attention.head_count_kv", heads),
@@ -134,16 +145,23 @@ class _Settings(Metadata):
         }
         if ROPE_TENSORS[0] in self.tensors:
             settings["rope_freqs"] = self._divisors(ROPE_TENSORS[0], self.count("rope.dimension_count", head_dim))
-        settings |= expert_settings(self, FAMILIES[conversion.model_type].routing)
+        settings |= expert_settings(self, family.routing)
+        settings |= hybrid_settings(self, family, depth) if family.recurrence else {}
         return settings | self._quirks(conversion, settings)
+
+    def _expert_width(self) -> Any:
+        """A model with experts in every layer may state no other width."""
+        return self.count("expert_feed_forward_length", None) or self.count("feed_forward_length")
 
     def _quirks(self, conversion: Conversion, settings: dict[str, Any]) -> dict[str, Any]:
         depth, rope, kind = settings["num_hidden_layers"], settings["rope_parameters"], conversion.model_type
         window = self.count("attention.sliding_window", 4096 if kind == "gemma2" else None)
         if kind == "smollm3":
             return {"no_rope_layers": [int(rotates) for rotates in self.pattern("attention.rope_pattern", 4, depth)]}
-        if kind == "granite":
-            if self.stated.get("rope.scaling.finetuned") is False:  # the converter's switch for RoPE
+        if kind in ("granite", "granitemoehybrid"):
+            if (
+                kind == "granite" and self.stated.get("rope.scaling.finetuned") is False
+            ):  # the converter's switch for RoPE
                 raise StartupError(f"{self.path} is a Granite without RoPE, which is not served from GGUF")
             return {
                 "embedding_multiplier": self.number("embedding_scale", 1.0),
@@ -154,8 +172,9 @@ class _Settings(Metadata):
         if kind == "phi3":
             original = self.count("rope.scaling.original_context_length", settings["max_position_embeddings"])
             return {"sliding_window": window, "original_max_position_embeddings": original}
-        if kind == "glm4_moe":  # whose class would rotate half of a head, unless it is told
+        if FAMILIES[kind].partial_rope:  # whose class would rotate a part of a head, unless it is told
             rope.setdefault("partial_rotary_factor", 1.0)
+        if kind == "glm4_moe":
             return {"use_qk_norm": "blk.0.attn_q_norm.weight" in self.tensors}
         if conversion.window_period == 1:
             return {}
@@ -211,7 +230,7 @@ class _Settings(Metadata):
         return divisors.tolist()
 
     def _dtype(self) -> torch.dtype:
-        """That of most unquantized matrices. Norms, biases and routers are always float32, so they do not count."""
+        """That of most unquantized matrices. Biases, routers and the like are always float32, so they do not count."""
         counts = Counter[torch.dtype]()
         for name, tensor in self.tensors.items():
             if len(tensor.shape) > 1 and tensor.type in FLOATS and not _ALWAYS_WIDE.search(name):

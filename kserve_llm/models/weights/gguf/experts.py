@@ -36,6 +36,12 @@ def expert_settings(metadata: Metadata, routing: Routing | None) -> dict[str, An
             "n_shared_experts": metadata.count("expert_shared_count", 0),
             "first_k_dense_replace": metadata.count("leading_dense_block_count", 0),
         }
+    if routing.choice_bias:
+        settings |= {
+            "routed_scaling_factor": metadata.number("expert_weights_scale", 1.0),
+            "num_dense_layers": metadata.count("leading_dense_block_count", 0),
+            "use_expert_bias": any(name.endswith(".exp_probs_b.bias") for name in metadata.tensors),
+        }
     shared_width = metadata.count("expert_shared_feed_forward_length", 0)
     return dict.fromkeys(routing.shared_width, shared_width) | settings
 
@@ -50,6 +56,8 @@ def expert_names(routing: Routing, count: int) -> dict[str, str]:
     names = {f"{name}.{part}": f"{stored}.{part}" for name, stored in modules.items() for part in parts}
     if routing.balanced:
         names[f"{router}.e_score_correction_bias"] = "exp_probs_b.bias"
+    if routing.choice_bias:
+        names[routing.choice_bias] = "exp_probs_b.bias"
     if routing.shared_gate:
         names[f"{routing.shared_gate}.weight"] = "ffn_gate_inp_shexp.weight"
     return names
