@@ -1,17 +1,17 @@
 """The engine: schedule, run, deliver."""
 
 import logging
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import defaultdict
+from concurrent import futures
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from kserve_llm.config import EngineConfig
 from kserve_llm.engine.cache import CacheManager
 from kserve_llm.engine.draft_model import DraftModel
+from kserve_llm.engine.guide import Guide, Masks, await_masks
 from kserve_llm.engine.images.queue import ImageQueue
 from kserve_llm.engine.scheduler import ScheduledChunk, Scheduler
 from kserve_llm.engine.sequence import Sequence, sequences_of
@@ -21,6 +21,7 @@ from kserve_llm.models.batch import Batch, BatchEntry
 from kserve_llm.runtime.base import Runner
 from kserve_llm.sampling.gpu import GpuSampler
 from kserve_llm.sampling.grammar import Grammars
+from kserve_llm.sampling.lanes import Workers
 from kserve_llm.sampling.processors import Processors
 from kserve_llm.sampling.rows import Row
 from kserve_llm.sampling.sampler import SCORED_AT_ONCE, Sampler, Scores, score
@@ -28,7 +29,7 @@ from kserve_llm.types import FinishReason, Job, Output, ScoredToken, Stats
 
 logger = logging.getLogger(__name__)
 _NO_TOKEN = "no token could be drawn: the logits held NaN, or every token was ruled out"
-_Masks = dict[Sequence, Future[NDArray[np.int32]]]
+_IDLE_WAIT = 0.005  # seconds that an engine with nothing else to do waits for a mask, before it looks for commands
 
 
 @dataclass
@@ -59,7 +60,9 @@ class Engine:
             info.folder, info.vocab_size, info.eos_token_ids, config.trust_remote_code, config.max_adapter_tokenizers
         )
         self._processors = Processors(config.logits_processors, info.folder, config.trust_remote_code)
-        self._mask_threads = ThreadPoolExecutor(min(info.threads, 8), "masks")
+        self._mask_threads = defaultdict[str, Workers](lambda: Workers(min(info.threads, 8) + 1))  # by tenant
+        self._unmasked: dict[Sequence, Guide] = {}  # those whose next masks have yet to be taken
+        self.mask_patience = 0.01  # seconds that a step waits for masks that should be quick
         tower = runner.local.tower
         self._images = ImageQueue(tower, config.image_cache_size, self._stats, self._fail) if tower else None
         self._sequences: dict[int, Sequence] = {}
@@ -89,7 +92,8 @@ class Engine:
                 if self._images is not None and job.images:
                     self._images.add(sequence)
                 if job.grammar is not None:
-                    sequence.matcher = self.grammars.compile(job.grammar)
+                    compiled = self.grammars.compile(job.grammar, job.share.tenant)
+                    sequence.guide = self._unmasked[sequence] = Guide(compiled, self._mask_threads[job.share.tenant])
                 if job.processors:
                     sequence.processors = self._processors.start(job.processors, job.prompt)
                 elif self.config.speculation and self._cache.paged:
@@ -101,6 +105,8 @@ class Engine:
         for job_id in ids:
             if (sequence := self._sequences.pop(job_id, None)) is not None:
                 self.scheduler.remove(sequence)
+                if (guide := self._unmasked.pop(sequence, None)) is not None:
+                    guide.close()
 
     def generate(self, jobs: list[Job]) -> list[list[ScoredToken]]:
         """Run jobs to their ends, for benchmarks and tests."""
@@ -119,7 +125,10 @@ class Engine:
     def step(self) -> list[Output]:
         if self._images is not None:
             self._images.poll(len(self._sequences))
+        self._take_masks([])
         chunks = self.scheduler.schedule()
+        if self._unmasked and not (chunks or self._in_flight or self._outputs):
+            futures.wait([guide.coming for guide in self._unmasked.values()], _IDLE_WAIT, futures.FIRST_COMPLETED)
         try:
             if chunks:
                 self._run(chunks)
@@ -136,12 +145,13 @@ class Engine:
         self._stats.steps += 1
         before = self._in_flight
         batch = Batch.build([*map(self._entry, chunks)])
-        masks = {} if before else self._start_masks(chunks)
+        drafts = [] if before else self._start_draft_masks(chunks)
         states = self.runner.forward(batch)
         if before:  # the device is busy now, so this is the time for the host's work
             self._collect()
-            masks = self._start_masks(chunks)
-        self._sample(chunks, states, masks)
+            drafts = self._start_draft_masks(chunks)
+        self._take_masks(drafts)
+        self._sample(chunks, states)
 
     def _entry(self, chunk: ScheduledChunk) -> BatchEntry:
         """Its scored rows are its unscored prompt positions, then its last token and its draft."""
@@ -155,14 +165,30 @@ class Engine:
         entry = BatchEntry(job.id, tokens, chunk.start, new, scored, job.adapter, *place)
         return sequence.images.added_to(entry) if sequence.images else entry
 
-    def _start_masks(self, chunks: list[ScheduledChunk]) -> _Masks:
-        return {
-            chunk.sequence: self._mask_threads.submit(lambda m, draft: m.result().masks(draft), matcher, chunk.draft)
-            for chunk in chunks
-            if (matcher := chunk.sequence.matcher) is not None and chunk.samples and not chunk.sequence.done
-        }
+    def _start_draft_masks(self, chunks: list[ScheduledChunk]) -> list[futures.Future[Masks]]:
+        drafting = (chunk for chunk in chunks if chunk.draft and not chunk.sequence.done)
+        return [guide.start_draft(chunk.draft) for chunk in drafting if (guide := chunk.sequence.guide)]
 
-    def _sample(self, chunks: list[ScheduledChunk], states: Tensor, masks: _Masks) -> None:
+    def _take_masks(self, drafts: list[futures.Future[Masks]]) -> None:
+        """A sequence whose mask is late sits out steps until it is there."""
+        await_masks(self._unmasked.values(), drafts, self.mask_patience)
+        for sequence in [sequence for sequence, guide in self._unmasked.items() if guide.coming.done()]:
+            try:
+                forced = self._unmasked.pop(sequence).take()
+            except Exception as error:
+                self._fail(sequence, error)
+            else:
+                if sequence.generated:
+                    self._look_ahead(sequence, forced)
+
+    def _look_ahead(self, sequence: Sequence, forced: list[int]) -> None:
+        if sequence.drafter is not None:
+            sequence.drafter.look_ahead(sequence.tokens, forced, self._longest_draft())
+
+    def _longest_draft(self) -> int:
+        return self.scheduler.longest_draft(len(self.scheduler.running))
+
+    def _sample(self, chunks: list[ScheduledChunk], states: Tensor) -> None:
         step, every_row, offset = _InFlightStep(chunks), list[Row](), 0
         self._in_flight = step
         for chunk in chunks:
@@ -170,7 +196,7 @@ class Engine:
             if sequence.prompt_scores is not None and (positions := chunk.unscored):
                 step.prompt_scores[sequence] = self._score_prompt(sequence, positions, states[offset:])
                 offset += len(positions)
-            if chunk.samples and (rows := self._rows(chunk, masks, offset)):
+            if chunk.samples and (rows := self._rows(chunk, offset)):
                 step.rows[sequence] = rows
                 sequence.pending_row, sequence.pending_draft = len(every_row), chunk.draft[: len(rows) - 1]
                 every_row += rows
@@ -178,15 +204,20 @@ class Engine:
         if every_row:
             step.scores = self._sampler.sample(states, every_row)
 
-    def _rows(self, chunk: ScheduledChunk, masks: _Masks, first_state: int) -> list[Row]:
+    def _rows(self, chunk: ScheduledChunk, first_state: int) -> list[Row]:
         """One for the next token, and one after each draft token that the grammar allows."""
-        sequence = chunk.sequence
+        sequence, guide = chunk.sequence, chunk.sequence.guide
         if sequence.done:
             return []
         try:
-            allowed = masks[sequence].result() if sequence.matcher is not None else [None] * (1 + len(chunk.draft))
+            allowed = [None] * (1 + len(chunk.draft)) if guide is None else guide.masks()
         except Exception as error:
             self._fail(sequence, error)
+            return []
+        if allowed is None:  # the pass cannot be taken back, so it starts again from the cache once its mask is there
+            assert guide is not None
+            guide.missed()
+            self.scheduler.preempt(sequence)
             return []
         return sequence.rows(chunk.draft, allowed, first_state)
 
@@ -214,7 +245,7 @@ class Engine:
                 sequence.prompt_scores += filter(None, scores)
         for chunk in step.chunks:
             sequence = chunk.sequence
-            if sequence.done:
+            if sequence.done or (chunk.samples and sequence not in step.rows):
                 continue
             if not chunk.samples:
                 self._cache.register(sequence, chunk.end)
@@ -249,10 +280,10 @@ class Engine:
         if finish is not None:
             return self._end(sequence, output)
         self._outputs.append(output)
-        if sequence.drafter is not None:
-            most = self.scheduler.longest_draft(len(self.scheduler.running))
-            forced = sequence.matcher.result().forced() if most > 0 and sequence.matcher is not None else []
-            sequence.drafter.look_ahead(sequence.tokens, forced, most)
+        if (guide := sequence.guide) is None:
+            return self._look_ahead(sequence, [])
+        guide.advance([each.id for each in accepted], sequence.drafter is not None and self._longest_draft() > 0)
+        self._unmasked[sequence] = guide
 
     def _release(self, sequence_id: int) -> None:
         self.runner.release(sequence_id)

@@ -57,6 +57,9 @@ class Scheduler:
         sequence.done = True
         self._seats.remove(sequence)
 
+    def preempt(self, sequence: Sequence) -> None:
+        self._seats.preempt(sequence)
+
     def longest_draft(self, sequences: int) -> int:
         return min(MAX_DRAFT, self._cheap_rows // max(1, sequences) - 1)
 
@@ -83,22 +86,24 @@ class Scheduler:
             generated = length - sequence.prompt_length
             if sequence.computed != length - 1 or not 0 < generated < sequence.sampling.max_tokens:
                 continue
+            if sequence.awaits_mask:
+                continue
             if sequence.needs_long_rope != sequence.long_rope:
-                self._seats.preempt(sequence)
+                self.preempt(sequence)
             while sequence.slot is not None and not self._cache.grow(sequence, length + len(sequence.pending_draft)):
                 self._free_blocks()
             chunks.append(ScheduledChunk(sequence, length - 1, length, True))
         return [chunk for chunk in chunks if chunk.sequence.slot is not None]
 
     def _free_blocks(self) -> None:
-        self._seats.preempt(Admission(self._seats, self._cache).last_in_line())
+        self.preempt(Admission(self._seats, self._cache).last_in_line())
 
     def _prefill(self, budget: int, decoding: list[ScheduledChunk]) -> list[ScheduledChunk]:
         scheduled = {chunk.sequence for chunk in decoding}
         gaps = {
             ticket: len(sequence.tokens) - sequence.computed
             for sequence, ticket in self.running.items()
-            if sequence not in scheduled and sequence.computed < len(sequence.tokens)
+            if sequence not in scheduled and sequence.computed < len(sequence.tokens) and not sequence.awaits_mask
         }
         chunks = []
         for ticket, share in share_reading(budget, gaps).items() if gaps else ():

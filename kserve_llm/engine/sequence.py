@@ -3,15 +3,14 @@
 import time
 from array import array
 from collections.abc import Iterable
-from concurrent.futures import Future
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kserve_llm.engine.guide import Guide
 from kserve_llm.engine.images.prompt import PromptImages
 from kserve_llm.engine.speculate import Drafter
-from kserve_llm.sampling.grammar import GrammarMatcher
 from kserve_llm.sampling.processors import ProcessorList
 from kserve_llm.sampling.rows import BadWords, History, Row
 from kserve_llm.types import BLOCK_SIZE, FinishReason, Job, ModelInfo, ScoredToken, Start
@@ -53,7 +52,7 @@ class Sequence:
         self.history = History([] if info.encoder_len else prompt.distinct) if penalized else None
         self._eos_token_ids = info.eos_token_ids if job.eos_token_ids is None else job.eos_token_ids
         self._bad_words = prompt.bad_words
-        self.matcher: Future[GrammarMatcher] | None = None
+        self.guide: Guide | None = None
         self.processors: ProcessorList | None = None
         self.drafter: Drafter | None = None
         self.prompt_scores: list[ScoredToken] | None = None if sampling.prompt_logprobs is None else []
@@ -77,7 +76,14 @@ class Sequence:
     @property
     def is_ready(self) -> bool:
         """For a slot."""
-        return self.pending_row is None and (self.matcher is None or self.matcher.done()) and not self.awaits_images
+        return self.pending_row is None and not self.awaits_mask and not self.awaits_images
+
+    @property
+    def awaits_mask(self) -> bool:
+        """Behind a step in flight, the mask is yet to be computed, and only a quick one will be there in time."""
+        if (guide := self.guide) is None:
+            return False
+        return guide.mask is None if self.pending_row is None else not guide.is_quick
 
     @property
     def needs_long_rope(self) -> bool:
@@ -86,6 +92,8 @@ class Sequence:
     @property
     def room_for_drafts(self) -> int:
         """It stops short of LongRoPE's switch, so that `needs_long_rope` never depends on a pending draft."""
+        if self.guide is not None and not self.guide.is_quick:
+            return 0
         limit = self.prompt_length + self.sampling.max_tokens
         if self._rope_switch is not None and not self.long_rope:
             limit = min(limit, self._rope_switch)
@@ -125,14 +133,12 @@ class Sequence:
         self.tokens.append(token)
         if self.processors is not None:
             self.processors.accept(token)
-        if token in self._eos_token_ids and (self.matcher is not None or not sampling.ignore_eos):
+        if token in self._eos_token_ids and (self.guide is not None or not sampling.ignore_eos):
             return FinishReason.EOS_TOKEN
         if token in sampling.stop_token_ids:
             return FinishReason.STOP_SEQUENCE
         if self.generated >= sampling.max_tokens:
             return FinishReason.LENGTH
-        if self.matcher is not None:
-            self.matcher.result().accept(token)
         if self.history is not None:
             self.history.reply[token] += 1
         if self.drafter is not None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import os
+import re
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -18,39 +21,61 @@ from numpy.typing import NDArray
 
 from kserve_llm.errors import GenerationFailed
 from kserve_llm.sampling.budget import ThoughtCounter
+from kserve_llm.sampling.lanes import Lane
 from kserve_llm.storage.gguf import is_gguf
 from kserve_llm.storage.tokenizer import read_tokenizer
 from kserve_llm.types import GrammarSpec, ThinkingBudget
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
 T = TypeVar("T")
 STACK_BYTES = 32 * 2**20  # llguidance recurses over a grammar, and an overflow ends the process
-MAX_FORCED_BYTES = 4096  # each mask tokenizes all the text that is forced from there on, while the step waits
-_CACHED_GRAMMARS = 128
-_CACHED_CHARACTERS = 8 * 2**20
+MAX_FORCED_BYTES = 4096  # each mask tokenizes all the text that is forced from there on
+_CACHED_BYTES = 128 * 2**20
+_MOST_GROWTH = 32 * 2**20  # bytes that a lexer may gain with use, before a new one takes its place
+# llguidance does not tell a grammar's size. These are above what was measured, for its source and for its lexer's work.
+_BYTES_A_GRAMMAR, _BYTES_A_CHARACTER, _BYTES_A_FUEL = 2**18, 150, 48
+_FUEL = re.compile(r'\nParser: \{[^}]*"lexer_cost": (\d+)')
+_MEASURED_EVERY = 0.005  # CPU seconds of masks
 _COMPILE_THREADS = 16
-_QUICK_COMPILE = 0.1  # CPU seconds that a step may be held up for
+# An optional property takes 4 items of a row. Slow masks hold up no step, so these are well above llguidance's own.
+_LIMITS = {"max_items_in_row": 20_000, "step_max_items": 1_000_000, "step_lexer_fuel": 1_000_000}
 
 
 class _CompiledGrammar:
     """A grammar's first matcher. Its copies share one lexer, which grows with use and fails for all at its limit."""
 
-    def __init__(self, vocabulary: LLTokenizer, source: str) -> None:
-        self.vocabulary, self.source = vocabulary, source
-        began = time.thread_time()
-        self.matcher = new_matcher(vocabulary, source)
-        self.quick = time.thread_time() - began < _QUICK_COMPILE
-        self.spoiled = False
+    def __init__(self, vocabulary: LLTokenizer, source: str, on_growth: Callable[[], None]) -> None:
+        self.vocabulary, self._source, self._on_growth = vocabulary, source, on_growth
+        self.lane = Lane()
+        self.renew()
+
+    @property
+    def nbytes(self) -> int:
+        return _BYTES_A_GRAMMAR + _BYTES_A_CHARACTER * len(self._source) + _BYTES_A_FUEL * self._fuel
+
+    def renew(self) -> None:
+        matcher = new_matcher(self.vocabulary, self._source, verbose=True)
+        self._fuel = self._first_fuel = _fuel_spent(matcher)
+        self.matcher, self._unmeasured = matcher, 0.0
+
+    def note_use(self, matcher: LLMatcher, seconds: float) -> None:
+        self._unmeasured += seconds
+        if self._unmeasured >= _MEASURED_EVERY:
+            self._fuel, self._unmeasured = max(self._fuel, _fuel_spent(matcher)), 0.0
+            if (self._fuel - self._first_fuel) * _BYTES_A_FUEL > _MOST_GROWTH:
+                self.renew()
+            self._on_growth()
 
 
 class GrammarMatcher:
-    """One sequence's place in its grammar."""
+    """One sequence's place in its grammar. Matchers with the same `lane` must not be used at the same time."""
 
     def __init__(self, compiled: _CompiledGrammar, vocab_size: int, budget: ThinkingBudget | None) -> None:
-        self._shared: _CompiledGrammar | None = compiled
-        self._matcher = compiled.matcher.deep_copy()
+        self._compiled, self.lane = compiled, compiled.lane
+        self._origin = compiled.matcher
+        self._matcher = self._origin.deep_copy()
         self._tokens: list[int] = []
         self._thoughts = budget and ThoughtCounter(budget, compiled.vocabulary.decode_bytes)
         self._eos = compiled.vocabulary.eos_tokens
@@ -58,20 +83,29 @@ class GrammarMatcher:
         self._vocab_size, self._model_words = vocab_size, -(-vocab_size // 32)
 
     def accept(self, token: int) -> None:
-        self._checked(lambda: self._matcher.consume_token(token))
+        self._checked(lambda: self._consume(token))
         self._tokens.append(token)
         if self._thoughts:
             self._thoughts.accept(token)
 
     def masks(self, draft: list[int]) -> NDArray[np.int32]:
         """Bitmasks for the next token, then for the one after each leading draft token that the grammar allows."""
-        return self._checked(lambda: self._masks(draft))
+        began = time.thread_time()
+        masks = self._checked(lambda: self._masks(draft))
+        self._compiled.note_use(self._matcher, time.thread_time() - began)
+        return masks
 
     def forced(self) -> list[int]:
         """A draft runs before its mask is known, so it must hold only tokens that the model has."""
         self._checked(self._limit_forcing)
         tokens = self._checked(lambda: self._matcher.compute_ff_tokens())
         return list(itertools.takewhile(lambda token: token < self._vocab_size, tokens))
+
+    def _consume(self, token: int) -> None:
+        if self.lane.is_slow:  # only this call lets go of the GIL, and only for two matchers or more
+            _executor().consume_token_par([(self._matcher, token), (_failed_copy(self._origin), token)])
+        else:
+            self._matcher.consume_token(token)
 
     def _limit_forcing(self) -> None:
         if len(self._matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
@@ -97,8 +131,8 @@ class GrammarMatcher:
         return masks[: taken + 1, : self._model_words].view(np.int32)
 
     def _fill(self, mask: NDArray[np.uint32]) -> None:
-        self._limit_forcing()
         self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
+        self._limit_forcing()  # the mask has found the forced text, without holding the GIL
         # A grammar can name an EOS token in its middle, and an EOS token can be ordinary text.
         if any(_allows(mask, token) for token in self._eos) and not self._matcher.is_accepting():
             for token in self._eos:
@@ -106,19 +140,26 @@ class GrammarMatcher:
             if not mask.any() and not self._matcher.is_error():
                 raise GenerationFailed("the constraint failed: it allows no token here")
 
-    def _checked(self, step: Callable[[], T]) -> T:
+    def _checked(self, step: Callable[[], T], may_renew: bool = True) -> T:
         """A matcher never raises. In its error state it allows only EOS, which would look like a clean end."""
+        if self._origin is not self._compiled.matcher and not self._matcher.is_error():
+            self._move_on()
         result = step()
         if not self._matcher.is_error():
             return result
-        error, shared = self._matcher.get_error(), self._shared
-        if shared and "lexer error" in error:  # perhaps through other sequences' use, so try again with our own
-            shared.spoiled, self._shared = True, None
-            if shared.quick:
-                self._matcher = new_matcher(shared.vocabulary, shared.source)
-                self._matcher.consume_tokens(self._tokens)
-                return self._checked(step)
-        raise GenerationFailed(f"the constraint failed: {error.splitlines()[0][:200]}")
+        error = self._matcher.get_error().partition("\n")[0]
+        if may_renew and "lexer error" in error:  # perhaps through other sequences' use
+            self._compiled.renew()
+            self._move_on()
+            return self._checked(step, may_renew=False)
+        raise GenerationFailed(f"the constraint failed: {error[:200]}")
+
+    def _move_on(self) -> None:
+        """To the grammar's new lexer."""
+        self._origin = self._compiled.matcher
+        self._matcher = self._origin.deep_copy()
+        for token in self._tokens:
+            self._consume(token)
 
 
 class Grammars:
@@ -133,22 +174,26 @@ class Grammars:
         self._vocab_size, self._eos = vocab_size, eos_token_ids
         self._vocabulary: LLTokenizer | None = None
         self._loading = threading.Lock()
-        self._cache: LRUCache[str, Future[_CompiledGrammar]] = LRUCache(_CACHED_GRAMMARS)
+        self._cache = OrderedDict[tuple[str, str], Future[_CompiledGrammar]]()  # the least recently used first
+        self._caching = threading.Lock()
         self._pool = ThreadPoolExecutor(_COMPILE_THREADS, "grammar")
         threading.stack_size(STACK_BYTES)  # for every later thread: masks are computed on the caller's
 
-    def compile(self, spec: GrammarSpec) -> Future[GrammarMatcher]:
+    def compile(self, spec: GrammarSpec, tenant: str = "") -> Future[GrammarMatcher]:
+        """Tenants share no grammar, since a grammar's sequences take turns at their masks."""
         source, eos = key = spec.tokenizer_file or self._source, spec.eos_token_ids or self._eos
         if key != (self._source, self._eos):
             if key not in self._others:
                 self._others[key] = Grammars(source, self._vocab_size, eos, self._trust_remote_code)
-            return self._others[key].compile(spec)
-        compiled = self._cache.get(spec.source)
-        if compiled is None or (compiled.done() and (compiled.exception() or compiled.result().spoiled)):
-            compiled = self._pool.submit(lambda: _CompiledGrammar(self.vocabulary(), spec.source))
-            self._cache[spec.source] = compiled
-        while sum(map(len, self._cache)) > _CACHED_CHARACTERS:
-            self._cache.popitem()
+            return self._others[key].compile(spec, tenant)
+        with self._caching:
+            compiled = self._cache.pop((tenant, spec.source), None)
+            if is_new := compiled is None or (compiled.done() and not _succeeded(compiled)):
+                compiled = self._pool.submit(lambda: _CompiledGrammar(self.vocabulary(), spec.source, self._trim))
+            assert compiled is not None
+            self._cache[tenant, spec.source] = compiled
+        if is_new:
+            compiled.add_done_callback(lambda _: self._trim())
         matcher: Future[GrammarMatcher] = Future()
         compiled.add_done_callback(lambda done: self._deliver(done, matcher, spec.budget))
         return matcher
@@ -163,6 +208,13 @@ class Grammars:
                     layout = read_tokenizer(self._source, self._trust_remote_code).backend_tokenizer.to_str()
                 self._vocabulary = load_vocabulary(layout, self._vocab_size, self._eos)
             return self._vocabulary
+
+    def _trim(self) -> None:
+        with self._caching:
+            sizes = [each.result().nbytes if _succeeded(each) else _BYTES_A_GRAMMAR for each in self._cache.values()]
+            while sum(sizes) > _CACHED_BYTES:
+                self._cache.popitem(last=False)
+                del sizes[0]
 
     def _deliver(
         self, compiled: Future[_CompiledGrammar], matcher: Future[GrammarMatcher], budget: ThinkingBudget | None
@@ -201,10 +253,33 @@ def _hide_special_tokens(layout: dict[str, Any]) -> None:
     model["merges"] = [[a, b] for a, b in model["merges"] if not (a in names or b in names or a + b in names)]
 
 
-def new_matcher(vocabulary: LLTokenizer, source: str) -> LLMatcher:
+def new_matcher(vocabulary: LLTokenizer, source: str, verbose: bool = False) -> LLMatcher:
     from llguidance import LLMatcher, LLParserLimits
 
-    return LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    return LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=verbose, **_LIMITS))
+
+
+def _fuel_spent(matcher: LLMatcher) -> int:
+    """The work that its lexer had done at its last mask, which llguidance tells only in a verbose error."""
+    found = _FUEL.search(_failed_copy(matcher).get_error())
+    return int(found[1]) if found else 0
+
+
+def _failed_copy(matcher: LLMatcher) -> LLMatcher:
+    copy = matcher.deep_copy()
+    copy.consume_token(2**31)
+    return copy
+
+
+@functools.cache
+def _executor() -> LLExecutor:
+    from llguidance import LLExecutor
+
+    return LLExecutor(num_threads=4)
+
+
+def _succeeded(compiled: Future[_CompiledGrammar]) -> bool:
+    return compiled.done() and compiled.exception() is None
 
 
 def _allows(mask: NDArray[np.uint32], token: int) -> bool:

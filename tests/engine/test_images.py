@@ -98,7 +98,7 @@ def test_the_bits_are_the_same_alone_and_in_a_crowd_that_is_preempted(loaded, fa
     while tight.busy:
         outputs += tight.step()
         if tight.scheduler.running and tight.stats().steps % 9 == 0 and tight.stats().preemptions < 8:
-            tight.scheduler._free_blocks()
+            tight.scheduler.preempt([*tight.scheduler.running][-1])
     assert tight.stats().preemptions >= 4
     assert tight.stats().encoded_images == 3
     for parts, given, expected in zip(CHATS, crowd, alone, strict=True):

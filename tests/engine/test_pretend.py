@@ -47,8 +47,8 @@ def run_watched(gpu, engine, jobs, may_wait_on=()):
     outputs, steps = [], []
     engine.submit(jobs)
     for sequence in engine.scheduler.waiting:
-        if sequence.matcher is not None:
-            sequence.matcher.result()
+        if sequence.guide is not None:
+            sequence.guide.coming.result()
     while engine.busy:
         with gpu.watch(may_wait_on=["event", *may_wait_on]) as work:
             outputs += engine.step()

@@ -102,7 +102,7 @@ def test_replies_in_padded_graphs_are_those_of_a_cpu(model, adapter, seed, monke
         engine, outputs = load_engine(model, device="cuda", **SETTINGS | sizes), []
         install(engine.runner, adapter)
         engine.submit(jobs)
-        [*engine.scheduler.waiting][-1].matcher.result()
+        [*engine.scheduler.waiting][-1].guide.coming.result()
         while engine.busy:
             with gpu.watch(may_wait_on=["event"]):
                 outputs += engine.step()

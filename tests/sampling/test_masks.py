@@ -165,13 +165,13 @@ def test_a_grammar_compiles_once_and_a_slow_one_holds_up_no_other(tmp_path, monk
     kit, release, compiled, new_matcher = Kit(tmp_path), threading.Event(), [], grammar.new_matcher
     slow, quick = GrammarSpec('start: "slow"'), GrammarSpec('start: "quick"')
 
-    def held(vocabulary, source):
+    def held(vocabulary, source, verbose):
         compiled.append(source)
         assert source != slow.source or release.wait(120)
-        return new_matcher(vocabulary, source)
+        return new_matcher(vocabulary, source, verbose)
 
     monkeypatch.setattr(grammar, "new_matcher", held)
-    monkeypatch.setattr(kit.grammars, "_cache", grammar.LRUCache(2))
+    monkeypatch.setattr(grammar, "_CACHED_BYTES", 3 * grammar._BYTES_A_GRAMMAR)
     waiting = [kit.grammars.compile(slow) for _ in range(40)]
     assert kit.accepts(quick, "quick")
     assert not any(future.done() for future in waiting)
@@ -181,3 +181,37 @@ def test_a_grammar_compiles_once_and_a_slow_one_holds_up_no_other(tmp_path, monk
     assert kit.accepts(GrammarSpec('start: "third"'), "third")
     assert kit.accepts(slow, "slow")
     assert compiled.count(slow.source) == 2
+
+
+def write_letters(kit, guide, count, rng):
+    """The masks on the way."""
+    masks = []
+    for _ in range(count):
+        masks.append(guide.masks([])[0].tolist())
+        guide.accept(kit.id(rng.choice("abcdeiou")))
+    return masks
+
+
+def test_the_cache_counts_what_lexers_gain_with_use(tmp_path, monkeypatch):
+    kit, most = Kit(tmp_path), 8 * 2**20
+    monkeypatch.setattr(grammar, "_CACHED_BYTES", most)
+    monkeypatch.setattr(grammar, "_MEASURED_EVERY", 0)
+    for count in range(20, 28):
+        write_letters(kit, kit.guide("regex", f"[a-z ]*[aeiou][a-z ]{{{count}}}x"), 100, random.Random(count))
+    sizes = [each.result().nbytes for each in kit.grammars._cache.values()]
+    assert (sum(sizes) <= most, 0 < len(sizes) < 8, min(sizes) > 2**20) == (True, True, True)
+
+
+@pytest.mark.parametrize("slow", [False, True])
+def test_a_lexer_that_has_grown_is_replaced_under_its_sequences(tmp_path, monkeypatch, slow):
+    kit = Kit(tmp_path)
+    spec = kit.spec("regex", "[a-z ]*[aeiou][a-z ]{20}x")
+    expected = write_letters(kit, kit.grammars.compile(spec, "another").result(), 60, random.Random(0))
+    monkeypatch.setattr(grammar, "_MOST_GROWTH", 2**18)
+    monkeypatch.setattr(grammar, "_MEASURED_EVERY", 0)
+    monkeypatch.setattr(grammar.Lane, "is_slow", slow)
+    guide, sibling, rng = kit.grammars.compile(spec).result(), kit.grammars.compile(spec).result(), random.Random(0)
+    first, masks = guide._origin, write_letters(kit, guide, 30, rng)
+    write_letters(kit, sibling, 60, random.Random(1))
+    assert masks + write_letters(kit, guide, 30, rng) == expected
+    assert guide._origin is not first

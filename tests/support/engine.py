@@ -11,13 +11,18 @@ from kserve_llm.types import Job
 
 def load_engine(model, run_ahead=None, **settings):
     config = EngineConfig(**{"model_id": model, "device": "cpu", "kv_cache_size": "16Mi"} | settings)
-    return Engine(load_runner(config), config, run_ahead)
+    return _patient(Engine(load_runner(config), config, run_ahead))
+
+
+def _patient(engine):
+    engine.mask_patience = 60  # so that no test's steps depend on how busy the machine is
+    return engine
 
 
 def tighter(engine, run_ahead=None, **sizes):
     """A new engine on the same runner, which uses less of it. The old one must not run again."""
     engine.runner.info = replace(engine.runner.info, **sizes)
-    return Engine(engine.runner, engine.config, run_ahead)
+    return _patient(Engine(engine.runner, engine.config, run_ahead))
 
 
 def job(job_id, prompt, max_tokens=8, *, choice=0, adapter=None, cache_salt="", grammar=None, **sampling):

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from kserve_llm.config import EngineConfig
 from kserve_llm.engine.process import worker
 from kserve_llm.errors import StartupError
+from kserve_llm.sampling.grammar import STACK_BYTES
 from kserve_llm.system.process import Child, frame, receive
 from kserve_llm.types import Command, Event, ModelInfo
 
@@ -21,7 +22,7 @@ class EngineProcess:
         self.running = False
 
     async def spawn(self) -> None:
-        self._process = Child(worker.__name__)
+        self._process = Child(worker.__name__, RUST_MIN_STACK=str(STACK_BYTES))  # for llguidance's own threads
         self._loaded: asyncio.Future[ModelInfo | StartupError] = asyncio.Future()
         reader, self._writer = await asyncio.open_unix_connection(sock=self._process.channels[0].socket)
         self._listening = asyncio.create_task(self._listen(reader))

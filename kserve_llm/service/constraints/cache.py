@@ -4,6 +4,9 @@ import asyncio
 import contextlib
 import hashlib
 import json
+import logging
+import os
+import signal
 import socket
 import time
 import weakref
@@ -22,11 +25,13 @@ from kserve_llm.system.process import NO_THREADS, Child, frame, receive
 from kserve_llm.system.threads import SHARED, SingleFlight, Turns
 from kserve_llm.types import ModelInfo
 
+logger = logging.getLogger(__name__)
 _CACHED_CHARACTERS = 32 * 2**20
 _SMALLEST_ENTRY = _CACHED_CHARACTERS // 1024  # which bounds the number of grammars too
 # A compile gets a short try first, and only then a long one, so that slow constraints wait only for each other.
 _SHORT_TRY = 0.5  # seconds
 _SHORT_TRIES, _LONG_TRIES = 4, 2  # at once
+_SILENCE, _START = 5.0, 60.0  # seconds without an answer after which a compiler is replaced: later, and at first
 _PENDING = 256  # distinct constraints that are compiling, or waiting to, for each tenant
 
 
@@ -41,6 +46,7 @@ class Constraints:
         self._short_tries, self._long_tries = Turns(_SHORT_TRIES), Turns(_LONG_TRIES)
         self._starting = asyncio.Lock()
         self._process: Child | None = None
+        self._proven: Child | None = None  # the last that has answered, and so has loaded
 
     async def enforcement(self, constraint: Constraint | None, plan: ReplyPlan | None) -> Enforcement:
         if constraint is None and (plan is None or (plan.calls is None and plan.budget is None)):
@@ -103,24 +109,35 @@ class Constraints:
         raise TimeoutError
 
     async def _ask(self, arguments: object, seconds: float) -> Any:
-        """The answer of a fork, or None if it crashed. It ends itself after `seconds`."""
-        ours, theirs = socket.socketpair()
-        reader, writer = await asyncio.open_unix_connection(sock=ours)
-        deadline = None
-        try:
-            with theirs:
-                socket.send_fds((await self._started()).channels[1].socket, [b"."], [theirs.fileno()])
-            await receive(reader)
-            deadline = time.monotonic() + seconds
-            writer.write(frame((seconds, arguments)))
-            return await receive(reader)
-        except (EOFError, OSError):
-            if deadline is None:
-                raise Unavailable("the compiler of constraints has stopped; try again") from None
-            if time.monotonic() >= deadline:
-                raise TimeoutError from None
-        finally:
-            writer.close()
+        """The answer of a fork, or None if it crashed. A compiler that gives no fork is replaced, and asked again."""
+        for is_last in (False, True):
+            try:
+                process = await self._started()
+            except OSError as error:
+                raise Unavailable("the compiler of constraints could not start; try again") from error
+            ours, theirs = socket.socketpair()
+            reader, writer = await asyncio.open_unix_connection(sock=ours)
+            try:
+                try:
+                    with theirs:
+                        socket.send_fds(process.channels[1].socket, [b"."], [theirs.fileno()])
+                    fork = await asyncio.wait_for(receive(reader), _SILENCE if process is self._proven else _START)
+                except (EOFError, OSError):  # a timeout too
+                    self._discard(process)
+                    if is_last:
+                        raise Unavailable("the compiler of constraints has stopped; try again") from None
+                else:
+                    self._proven = process
+                    writer.write(frame((seconds, arguments)))
+                    return await _answer_of(fork, reader, seconds)
+            finally:
+                writer.close()
+
+    def _discard(self, process: Child) -> None:
+        if process is self._process:
+            logger.warning("The compiler of constraints has stopped answering, and is replaced")
+            self._process = None
+            process.kill()
 
     async def _started(self) -> Child:
         async with self._starting:
@@ -132,9 +149,26 @@ class Constraints:
         process = Child("kserve_llm.service.constraints.worker", 2, **NO_THREADS)  # since it forks
         weakref.finalize(self, process.kill)
         layout = self._tokenizer.backend_tokenizer.to_str() if self._tokenizer.is_fast else ""
-        process.channels[0].send((layout, self._info.vocab_size, self._info.eos_token_ids))
+        setup = process.channels[0]
+        setup.socket.settimeout(_START)
+        with contextlib.suppress(TimeoutError):  # it will give no fork either
+            setup.send((layout, self._info.vocab_size, self._info.eos_token_ids))
         return_freed_memory()
         return process
+
+
+async def _answer_of(fork: int, reader: asyncio.StreamReader, seconds: float) -> Any:
+    """A fork ends itself after `seconds`, unless it is stopped."""
+    deadline = time.monotonic() + seconds
+    try:
+        return await asyncio.wait_for(receive(reader), seconds + _SILENCE)
+    except TimeoutError:  # its end of the socket is still open, so the id is still its own
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(fork, signal.SIGKILL)
+        raise
+    except (EOFError, OSError):
+        if time.monotonic() >= deadline:
+            raise TimeoutError from None
 
 
 def _size_in_cache(entry: Enforcement) -> int:

@@ -22,9 +22,9 @@ _MEMORY_BYTES = 2 * 2**30
 
 
 def _answer(compiler: Compiler | None, channel: Channel) -> None:
-    """In the fork. It says that it has started, then sends its result or an error, or it dies."""
+    """In the fork. It gives its id, then sends its result or an error, or it dies."""
     limit_memory(_MEMORY_BYTES)
-    channel.send(None)
+    channel.send(os.getpid())
     seconds, (task, *arguments) = channel.receive()
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_REAL, seconds)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import socket
 from types import SimpleNamespace
 
@@ -143,6 +144,29 @@ async def test_a_compiler_that_died_is_replaced(constraints):
     os.kill(constraints._process.pid, 9)
     constraints._process.wait()
     assert await ask(constraints, Constraint("regex", "after"))
+
+
+async def test_a_compiler_that_stops_answering_is_replaced(constraints, monkeypatch):
+    await ask(constraints, Constraint("regex", "before it stops"))
+    monkeypatch.setattr(module, "_SILENCE", 0.2)
+    (stopped := constraints._process).send_signal(signal.SIGSTOP)
+    assert all(await asyncio.gather(*(ask(constraints, Constraint("regex", f"stopped {at}")) for at in range(3))))
+    assert stopped.wait(120) == -signal.SIGKILL
+
+
+async def test_a_fork_that_stops_is_ended(constraints, monkeypatch):
+    answer_of, forks = module._answer_of, []
+
+    def stopping(fork, reader, seconds):
+        forks.append(psutil.Process(fork))
+        forks[-1].suspend()
+        monkeypatch.setattr(module, "_SILENCE", 0.1)
+        return answer_of(fork, reader, 0)
+
+    monkeypatch.setattr(module, "_answer_of", stopping)
+    with pytest.raises(TimeoutError):
+        await constraints._ask(("compile", SLOW, None), 100)
+    wait_for(lambda: not forks[0].is_running(), "the fork to end")
 
 
 async def test_a_model_without_eos_is_refused(kit):
