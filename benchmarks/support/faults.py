@@ -32,6 +32,16 @@ def busy_core() -> Iterator[None]:
             neighbour.kill()
 
 
+def optional_properties(rng: random.Random) -> dict:
+    names = ("".join(rng.choices(string.ascii_lowercase, k=8)) for _ in range(600))
+    properties = {name: {"type": "boolean"} for name in names}
+    return {"type": "object", "properties": properties, "additionalProperties": False}
+
+
+def swelling_regex(rng: random.Random) -> str:
+    return "[a-z ]*[aeiou][a-z ]{20}" + "".join(rng.choices(string.ascii_uppercase, k=4))
+
+
 @dataclass
 class Faults:
     server: Server
@@ -66,14 +76,11 @@ class Faults:
         await self.complete("hello " * (LONGEST - 2), n=256)
 
     async def slow_masks(self) -> None:
-        names = ("".join(self.rng.choices(string.ascii_lowercase, k=8)) for _ in range(600))
-        schema = {"type": "object", "properties": {name: {"type": "boolean"} for name in names}}
-        await self.complete(n=8, max_tokens=60, guided_json=schema | {"additionalProperties": False})
+        await self.complete(n=8, max_tokens=60, guided_json=optional_properties(self.rng))
 
     async def swelling_regexes(self) -> None:
         for _ in range(6):
-            ends = ("".join(self.rng.choices(string.ascii_uppercase, k=4)) for _ in range(4))
-            patterns = (f"[a-z ]*[aeiou][a-z ]{{20}}{end}" for end in ends)
+            patterns = (swelling_regex(self.rng) for _ in range(4))
             await asyncio.gather(*(self.complete(max_tokens=100, guided_regex=each) for each in patterns))
 
     async def silent_compiler(self) -> None:
