@@ -269,8 +269,8 @@ class Kernels:
         `joined` is float32 `[tokens, 3, heads, width]`: the queries, the keys and the values.
         """
         for start, end in pairwise(starts):
-            parts = joined[None, start:end].transpose(1, 3).unbind(2)
-            out[start:end] = F.scaled_dot_product_attention(*parts)[0].transpose(0, 1)
+            queries, keys, values = joined[None, start:end].transpose(1, 3).unbind(2)
+            out[start:end] = F.scaled_dot_product_attention(queries, keys, values)[0].transpose(0, 1)
 
     def write_cache(self, keys: Tensor, values: Tensor, cache: LayerCache, layout: Layout) -> None:
         """Store `[tokens, kv_heads, width]`, which are float32 or of the model's dtype."""

@@ -85,7 +85,7 @@ class Network(Protocol):
 
     def set_positions(self, first_row: int, positions: Tensor) -> None:
         """Give the next step's tokens from this row on a time, a row and a column each, as `[3, tokens]`."""
-        raise NotImplementedError
+        raise TypeError(f"the {self.path} path reads no images")
 
     def run(self, hidden: Tensor, inputs: Inputs, batch: Batch) -> Tensor:
         """From embeddings, which it may overwrite, to the head's input for every row.

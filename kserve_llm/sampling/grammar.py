@@ -40,7 +40,7 @@ _FUEL = re.compile(r'\nParser: \{[^}]*"lexer_cost": (\d+)')
 _MEASURED_EVERY = 0.005  # CPU seconds of masks
 _COMPILE_THREADS = 16
 # An optional property takes 4 items of a row. Slow masks hold up no step, so these are well above llguidance's own.
-_LIMITS = {"max_items_in_row": 20_000, "step_max_items": 1_000_000, "step_lexer_fuel": 1_000_000}
+_LIMITS: dict[str, Any] = {"max_items_in_row": 20_000, "step_max_items": 1_000_000, "step_lexer_fuel": 1_000_000}
 
 
 class _CompiledGrammar:

@@ -44,7 +44,8 @@ class _Frame:
         sample = tokenizer.encode("a", "a" if pair else None, add_special_tokens=special)
         tokens = zip(sample.sequence_ids, sample.type_ids, sample.ids, strict=True)
         # Each run is a text by its number, or else some special tokens.
-        self._runs = [(*key, [token for *_, token in run]) for key, run in groupby(tokens, lambda each: each[:2])]
+        runs = groupby(tokens, lambda each: each[:2])
+        self._runs = [(text, kind, [token for _, _, token in run]) for (text, kind), run in runs]
         self.size: int = sample.sequence_ids.count(None)
         self.leading: int = sample.sequence_ids.index(0)
 

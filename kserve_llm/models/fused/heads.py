@@ -1,13 +1,15 @@
 """How the families whose attention differs from Llama's describe it, each from its config."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from transformers.modeling_rope_utils import yarn_apply_mscale
 
 from kserve_llm.models.fused.rope import NotFused
 
 
-class Heads(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Heads:
     """One layer's keys and values."""
 
     count: int
@@ -24,7 +26,7 @@ def plain(config: Any, index: int) -> Heads:
 
 
 def llama4(config: Any, index: int) -> Heads:
-    return plain(config, index)._replace(unit_scores=bool(config.use_qk_norm and config.no_rope_layers[index]))
+    return replace(plain(config, index), unit_scores=bool(config.use_qk_norm and config.no_rope_layers[index]))
 
 
 def llama4_temperature(config: Any) -> tuple[float, int] | None:
@@ -40,7 +42,7 @@ def gemma4(config: Any, index: int) -> Heads:
             raise NotFused("a layer shares the keys of no earlier one")
     keys_are_values = config.attention_k_eq_v and kind != "sliding_attention"
     heads = plain(config.per_layer_config[index], index)
-    return heads._replace(source=source, keys_are_values=keys_are_values, unit_values=True)
+    return replace(heads, source=source, keys_are_values=keys_are_values, unit_values=True)
 
 
 def gemma4_mlp_factor(config: Any, index: int) -> int:
@@ -48,4 +50,4 @@ def gemma4_mlp_factor(config: Any, index: int) -> int:
 
 
 def latent_scale(config: Any) -> float:
-    return float(yarn_apply_mscale(config.rope_parameters, config.qk_head_dim**-0.5))  # type: ignore[no-untyped-call]
+    return float(yarn_apply_mscale(config.rope_parameters, config.qk_head_dim**-0.5))

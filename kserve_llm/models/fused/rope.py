@@ -31,7 +31,7 @@ class Rope:
 
     def mixed_rows(self, table: Tensor, positions: Tensor) -> Tensor:
         """Rows for `[3, tokens]` positions, whose three axes take turns over the frequencies."""
-        rows = table[positions].unflatten(2, (2, -1))
+        rows: Tensor = table[positions].unflatten(2, (2, -1))
         for axis in (1, 2):
             own = slice(axis, 3 * self.sections[axis], 3)
             rows[0, ..., own] = rows[axis, ..., own]

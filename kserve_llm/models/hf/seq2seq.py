@@ -48,6 +48,7 @@ class EncoderDecoder(Network):
 
     path = "fallback"
     rope_switch = None
+    embedding_name, head_name, embedding_scale = "", "", 1.0  # only adapters ask, and it takes none
 
     def __init__(self, model: Any, opening: list[int], kernels: Kernels, format: Format) -> None:
         """`opening` is what the decoder reads before a reply."""

@@ -36,7 +36,7 @@ def _attend(
     if extras or options.get("softcap") or not hasattr(attention_mask, "sees"):
         raise Unsupported(f"its attention takes {min(extras, default='a cap or a mask of its own')}")
     sees, parts = attention_mask.sees, []
-    common = {"scale": options.get("scaling"), "enable_gqa": key.shape[1] != query.shape[1]}
+    common: dict[str, Any] = {"scale": options.get("scaling"), "enable_gqa": key.shape[1] != query.shape[1]}
     for start, end in pairwise(text_starts.get()):
         queries, keys, values = query[:, :, start:end], key[:, :, start:end], value[:, :, start:end]
         if sees in (bidirectional_mask_function, causal_mask_function):

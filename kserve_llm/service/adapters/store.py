@@ -142,7 +142,7 @@ class AdapterStore:
 
     async def unload(self, name: str) -> None:
         """Free an adapter once its requests have finished, and forget its name if `load_as` gave it."""
-        named = CALLER.get().may_use(name) and self._sources.named.pop(name, None)
+        named = CALLER.get().may_use(name) and self._sources.named.pop(name, None) is not None
         if not named and not self._forget_downloads(name):
             name = (await self._require(AdapterRef(name, source="local"))).name
         self.residency.unload(name)
