@@ -17,7 +17,7 @@ from kserve_llm.errors import StartupError
 from kserve_llm.storage.model import fetch_model
 from tests.support.shared import ROOT
 
-COMMIT = "c" * 40
+COMMIT, OLDER = "c" * 40, "d" * 40
 NEEDED = {
     "config.json": b"{}",
     "tokenizer.json": b"{ }",
@@ -30,6 +30,7 @@ UNNEEDED = ["pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx", 
 SPLIT_GGUF = ["Q8_0/m-00001-of-00002.gguf", "Q8_0/m-00002-of-00002.gguf"]
 MODELS = {
     "org/good": NEEDED | {name: name.encode() for name in UNNEEDED},
+    "org/embedder": NEEDED | {"modules.json": b"[]", "1_Pooling/config.json": b"{}", "2_Dense/model.safetensors": b"d"},
     "org/gated": NEEDED,
     "org/pickled": {"config.json": b"{}", "pytorch_model.bin": b"pickle"},
     "org/empty": {"README.md": b"text"},
@@ -38,7 +39,7 @@ MODELS = {
     "org/both": NEEDED | {"both-Q4_0.gguf": b"gguf"},
 }
 FETCH = """
-import json, sys
+import atexit, json, shutil, sys
 from kserve_llm.config import EngineConfig
 from kserve_llm.errors import StartupError
 from kserve_llm.storage.model import fetch_model
@@ -47,6 +48,7 @@ for settings in json.loads(sys.argv[1]):
         print(fetch_model(EngineConfig(**settings)))
     except StartupError as error:
         print(error)
+atexit.unregister(shutil.rmtree)  # the test reads the mirrors
 """
 
 
@@ -56,16 +58,19 @@ class Hub(BaseHTTPRequestHandler):
         self.server.paths.append(path)
         owner, name, action, revision, file = [*path.removeprefix("/api/models")[1:].split("/", 4), "", "", "", ""][:5]
         files = MODELS.get(f"{owner}/{name}")
+        self.commit = OLDER if revision == OLDER else COMMIT
+        if files and revision == OLDER:
+            files = {name: content + b" " for name, content in files.items()}
         if files is None:
             self.reply(b"{}", 404, "RepoNotFound")
-        elif revision not in ("", "main", COMMIT):
+        elif revision not in ("", "main", COMMIT, OLDER):
             self.reply(b"{}", 404, "RevisionNotFound")
         elif action == "tree":
             tree = [{"type": "file", "path": k, "size": len(v), "oid": digest(v)} for k, v in files.items()]
             self.reply(json.dumps(tree).encode())
         elif action != "resolve":
             siblings = [{"rfilename": each} for each in files]
-            self.reply(json.dumps({"id": f"{owner}/{name}", "sha": COMMIT, "siblings": siblings}).encode())
+            self.reply(json.dumps({"id": f"{owner}/{name}", "sha": self.commit, "siblings": siblings}).encode())
         elif name == "gated":
             self.reply(b"{}", 403, "GatedRepo")
         else:
@@ -75,7 +80,12 @@ class Hub(BaseHTTPRequestHandler):
 
     def reply(self, body, status=200, error=""):
         self.send_response(status)
-        headers = {"Content-Length": len(body), "X-Repo-Commit": COMMIT, "ETag": digest(body), "X-Error-Code": error}
+        headers = {
+            "Content-Length": len(body),
+            "X-Repo-Commit": self.commit,
+            "ETag": digest(body),
+            "X-Error-Code": error,
+        }
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
@@ -97,6 +107,7 @@ def hub(tmp_path):
         def fetch(*settings, **env):
             env |= {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
             env |= {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "no_proxy": "*"}
+            env["TMPDIR"] = str(tmp_path)
             command = [sys.executable, "-c", FETCH, json.dumps(settings)]
             return subprocess.check_output(command, cwd=ROOT, env=env, text=True).splitlines()
 
@@ -116,6 +127,14 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub):
     (Path(folder) / "2.safetensors").unlink()
     assert hub.fetch({"model_id": "org/good"}) == [folder]
     assert (Path(folder) / "2.safetensors").read_bytes() == b"two"
+
+
+def test_an_embedder_comes_with_its_modules_and_a_tokenizer_from_its_own_revision(hub):
+    asked = [{"model_id": "org/embedder", "tokenizer_revision": revision} for revision in (OLDER, "unknown")]
+    folder, error = hub.fetch(*asked)
+    older = {name: NEEDED[name] + b" " for name in ("tokenizer.json", "chat_template.jinja")}
+    assert {name: Path(folder, name).read_bytes() for name in MODELS["org/embedder"]} == MODELS["org/embedder"] | older
+    assert "--tokenizer_revision" in error
 
 
 def test_only_the_chosen_gguf_is_downloaded_and_only_once(hub):

@@ -60,6 +60,7 @@ class EncoderDecoder(Network):
         if type(head := model.get_output_embeddings()) is not nn.Linear:
             raise Unsupported("it has no plain linear head")
         bias = model.final_logits_bias[0] if hasattr(model, "final_logits_bias") else head.bias
+        bias = None if bias is None else bias.data
         self.head = kernels.linear(Weight(head.weight.data, format).as_head().for_kernels(kernels.device), bias)
         self.vocab_size, self.hidden_size = self.head.out_features, self.head.in_features
         ours = kernels if needs_kernels(kernels.device, format) else None

@@ -54,7 +54,8 @@ def speed_up(model: Any, kernels: Kernels | None, format: Format, keep: nn.Modul
         if kernels and type(module) is nn.Linear and module is not keep and module.weight.dtype == kernels.dtype:
             # A classifier's few outputs cost nothing, and decide the answer.
             weight = Weight(module.weight.data, format if module.out_features >= 64 else FLOAT)
-            linear = kernels.linear(weight.for_kernels(kernels.device), module.bias)
+            bias = None if module.bias is None else module.bias.data  # widening the model must not reach it
+            linear = kernels.linear(weight.for_kernels(kernels.device), bias)
             module.weight = nn.Parameter(module.weight.new_empty(0), requires_grad=False)
             module.forward = partial(_project, linear)  # type: ignore[method-assign]
             nbytes += linear.nbytes

@@ -31,3 +31,14 @@ def test_replies_survive_chunked_prompts_and_preemption(tmp_path, kind):
         logits = model(input_ids=torch.tensor([prompt]), decoder_input_ids=torch.tensor([opening + tokens[:-1]])).logits
         expected = logits[0, -30:].log_softmax(-1)[range(30), tokens]
         assert [token.logprob for token in reply] == pytest.approx(expected.tolist(), abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"dtype": "bfloat16"}, {"dtype": "bfloat16", "kernels": "reference"}, {"quantize": "int8"}]
+)
+def test_narrow_weights_stay_close(tmp_path, settings):
+    save_model(tmp_path, "T5ForConditionalGeneration", decoder_start_token_id=0, d_ff=128)
+    wide, narrow = (
+        load_engine(str(tmp_path), threads=1, **each).generate([job(0, PROMPTS[0], 1)])[0][0] for each in ({}, settings)
+    )
+    assert narrow.logprob == pytest.approx(wide.logprob, abs=0.1)

@@ -88,7 +88,9 @@ def test_a_causal_checkpoint_follows_its_modules(tmp_path):
     torch.testing.assert_close(vectors(load(tmp_path)), (pooled @ weight.T).tanh(), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("settings", [{"dtype": "bfloat16"}, {"quantize": "int8"}])
+@pytest.mark.parametrize(
+    "settings", [{"dtype": "bfloat16"}, {"dtype": "bfloat16", "kernels": "reference"}, {"quantize": "int8"}]
+)
 def test_narrow_weights_stay_close(tmp_path, settings):
     save_model(tmp_path, "BertModel", intermediate_size=128)
     wide, narrow = load(tmp_path), load(tmp_path, **settings)
