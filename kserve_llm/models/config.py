@@ -29,6 +29,9 @@ def read_config(folder: Path, config: EngineConfig) -> Any:
         hf_config = AutoConfig.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
     except Exception as error:  # each model validates in its own way
         raise StartupError(f"the config.json of {config.source} is not valid: {one_line(error)}") from None
+    early = stated.get("compression_config")  # where compressed-tensors wrote it in 2024
+    if isinstance(early, dict) and early.get("format", "dense") != "dense" and not quantization(hf_config):
+        hf_config.quantization_config = early
     return hf_config
 
 

@@ -24,6 +24,7 @@ _MODULE_FILE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)")  # of se
 _TOKENIZER_FILE = re.compile(
     r"tokenizer.*|.*vocab.*|merges.txt|.*tokens(_map)?.json|chat_template.*|.+\.(model|tiktoken)"
 )
+_HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+)|/(.+\.gguf))")  # as other servers name one
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken")
 
 
@@ -48,11 +49,14 @@ def fetch_model(config: EngineConfig) -> Path:
             if config.tokenizer_revision and not is_gguf(folder):
                 folder = _with_other_tokenizer(folder, config)
         if is_gguf(folder):
-            return Path(choose_gguf(split_names(str(folder.absolute()))[:1], config.gguf_file, source))
+            return _whole_gguf(choose_gguf(split_names(str(folder.absolute()))[:1], config.gguf_file, source))
         if not folder.is_dir():
+            if named := _HUB_FILE.fullmatch(source):
+                flags = f"--model_id {named[1]} --gguf_file {named[2] or named[3]}"
+                raise StartupError(f"{source} is not a folder or a GGUF file: for a file on the hub, give {flags}")
             raise StartupError(f"{source} is not a folder or a GGUF file: give --model_id one of those, or a hub name")
         if gguf := _gguf_to_serve(_files_in(folder), config):
-            return folder.absolute() / gguf
+            return _whole_gguf(folder.absolute() / gguf)
         return _as_utf8(folder.absolute())
     except OSError as error:
         in_sidecar = isinstance(error, PermissionError) and os.environ.get("MODEL_INIT_MODE") == "async"
@@ -84,6 +88,14 @@ def weight_files(folder: Path, allow_pickle: bool) -> list[Path]:
 
 def one_line(error: BaseException, limit: int = 300) -> str:
     return " ".join(str(error).split())[:limit] or type(error).__name__
+
+
+def _whole_gguf(first: str | Path) -> Path:
+    """A split model is known by its first part, which need not be the one that was found."""
+    for part in split_names(str(first)):
+        if not os.path.isfile(part):
+            raise StartupError(f"the weights are incomplete: {part} is missing")
+    return Path(first)
 
 
 def _files_in(folder: Path) -> list[str]:

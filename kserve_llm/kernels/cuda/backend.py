@@ -142,9 +142,7 @@ class TritonKernels(Kernels):
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         if isinstance(weight, Weight):
             return TritonLinear(self, weight, bias)
-        parts = weight.codes, weight.scales, weight.zeros, weight.mins, weight.sub_scales, weight.sub_mins, weight.order
-        types = [None if part is None else part.dtype for part in (*parts, bias)]
-        kind = (*weight.shape, weight.bits, weight.group, weight.zero, *types)
+        kind = weight.shape, weight.kind, None if bias is None else bias.dtype
         if kind not in self._grouped_layers:
             self._choose_grouped_layer(kind, weight, bias)
         return self._grouped_layers[kind](self, weight, bias)

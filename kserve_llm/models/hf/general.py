@@ -161,6 +161,10 @@ def _read(folder: Path, hf_config: Any, config: EngineConfig, kernels: Kernels) 
     if config.random_weights:
         torch.manual_seed(0)
         return _build(hf_config, config, kernels.device, kernels.dtype)
+    options = _options(config, kernels.dtype)
+    if (quantization(hf_config) or {}).get("quant_method") == "fp8":
+        # transformers would drop a scale that has AutoFP8's name, and take the codes for weights.
+        options["key_mapping"] = {r"\.weight_scale$": ".weight_scale_inv"}
     loaded: Any = _auto_class(hf_config, config).from_pretrained(
         folder,
         config=hf_config,
@@ -168,7 +172,7 @@ def _read(folder: Path, hf_config: Any, config: EngineConfig, kernels: Kernels) 
         use_safetensors=None if config.allow_pickle else True,
         ignore_mismatched_sizes=True,  # so that they are in the report, by name
         output_loading_info=True,
-        **_options(config, kernels.dtype),
+        **options,
     )
     model, report = loaded
     check_report(report, config)

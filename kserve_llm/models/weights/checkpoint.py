@@ -69,6 +69,12 @@ class Checkpoint:
     def stored_shape(self, name: str) -> tuple[int, ...] | None:
         return self._entries[name].shape if name in self._entries else None
 
+    def refuse_codes(self) -> None:
+        """With no quantization_config, transformers would take 8-bit codes for weights, and drop their scales."""
+        for name, entry in self._entries.items():
+            if entry.dtype not in FLOATS and (f"{name}_scale" in self or f"{name}_scale_inv" in self):
+                raise _not_declared(name)
+
     def unstack(self, stack: str, count: int, transposed: bool) -> bool:
         """Show the experts of a stack as the modules `stack.0` and so on. False if there is no such stack."""
         found = {stack + ending: part for ending, part in _STACK_ENDINGS.items() if stack + ending in self._entries}

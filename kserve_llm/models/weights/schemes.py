@@ -72,6 +72,7 @@ def _fp8(settings: dict[str, Any]) -> Scheme:
 
 
 def _compressed_tensors(settings: dict[str, Any]) -> Scheme:
+    settings = settings | (settings.get("quantization_config") or {})  # some versions nest it
     for transform in ((settings.get("transform_config") or {}).get("config_groups") or {}).values():
         # Those of the weights are already in them. transformers would leave the others out, and answer with noise.
         if {each["location"] for each in transform["apply"]} - {"weight_input", "weight_output"}:

@@ -5,6 +5,7 @@ from typing import Any
 
 from kserve_llm.config import EngineConfig
 from kserve_llm.kernels.weight import FORMATS
+from kserve_llm.models.config import runs_own_code
 from kserve_llm.models.weights.checkpoint import Checkpoint
 from kserve_llm.models.weights.gguf.checkpoint import GGUFCheckpoint
 from kserve_llm.models.weights.mxfp4 import Mxfp4Checkpoint
@@ -24,4 +25,9 @@ def open_checkpoint(folder: Path, hf_config: Any, config: EngineConfig) -> Check
     files, scheme = weight_files(folder, config.allow_pickle), scheme_of(hf_config)
     if scheme and scheme.layout == "mxfp4":
         return Mxfp4Checkpoint(files)
-    return QuantizedCheckpoint(files, scheme) if scheme else Checkpoint(files, format)
+    if scheme:
+        return QuantizedCheckpoint(files, scheme)
+    checkpoint = Checkpoint(files, format)
+    if not runs_own_code(hf_config, config):  # which may quantize in a way of its own
+        checkpoint.refuse_codes()
+    return checkpoint

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import random
 import shutil
 from pathlib import Path
@@ -139,6 +140,30 @@ def test_the_perplexity_is_that_of_the_widened_weights(saved, quantize):
     arguments = [str(wide), "--quantize", quantize] if quantize else [str(small)]
     ours, theirs = perplexity.main([*arguments, "--tokens", "600", "--kernels", "reference"])
     assert ours == pytest.approx(theirs, rel=1e-5)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_the_early_configs_of_compressed_tensors(saved, tmp_path, nested):
+    small, wide = saved("w8a8")
+    file = shutil.copytree(small, tmp_path / "copy") / "config.json"
+    config = json.loads(file.read_text())
+    settings = config.pop("quantization_config")
+    if nested:
+        config["quantization_config"] = {"quant_method": "compressed-tensors", "quantization_config": settings}
+    else:
+        config["compression_config"] = settings
+    file.write_text(json.dumps(config))
+    ours = runner_logprobs(load(file.parent, kernels="reference"), PROMPTS)
+    assert largest_error(ours, reference_logprobs(wide, PROMPTS)) < 1e-4
+
+
+def test_transformers_never_takes_codes_without_their_scales(saved, tmp_path):
+    small, wide = saved("fp8-tensors")
+    ours = runner_logprobs(load(small, model_path="packed", kernels="reference"), PROMPTS)
+    assert largest_error(ours, reference_logprobs(wide, PROMPTS)) < 1e-4
+    undeclared(folder := shutil.copytree(small.parent, tmp_path / "copy") / "quantized")
+    with pytest.raises(StartupError, match=r"weight is quantized, but config\.json has no quantization_config"):
+        load(folder, model_path="packed")
 
 
 def change(part, to):

@@ -71,20 +71,24 @@ class Kit:
         return EOS in allowed(guide.masks([])[0])
 
     def wander(self, spec, random, phrases=(), limit=400):
-        """The tokens of a random reply, or None if it does not end. It leans to `phrases`, and to closing things."""
+        """The tokens of a random reply, or None if it does not end. It leans to `phrases`, and to closing things.
+
+        A phrase is text or tokens. It is followed as far as the grammar allows, and now and then broken off.
+        """
         guide, tokens, script = self.grammars.compile(spec).result(), [], []
-        closers = [*(self.id(piece) for piece in '"}],'), EOS]
+        closers = [*(self.id(piece) for piece in '"}],'), *self.vocabulary.eos_tokens]
+        added = self.tokenizer.get_added_vocab()
+        scripts = [self.spell(phrase) if isinstance(phrase, str) else phrase for phrase in phrases]
+        scripts += [[added[phrase]] for phrase in phrases if isinstance(phrase, str) and phrase in added]
         while len(tokens) < limit:
             options = allowed(guide.masks([])[0])
-            if not script and phrases and random.random() < 0.4:
-                phrase = random.choice(phrases)
-                whole = phrase in self.tokenizer.get_added_vocab() and random.random() < 0.5
-                script = [self.id(phrase)] if whole else self.spell(phrase)
-            if script and script[0] in options:
+            if not script and scripts and random.random() < 0.6:
+                script = list(random.choice([one for one in scripts if one[0] in options] or [[]]))
+            if script and script[0] in options and random.random() < 0.985:
                 token = script.pop(0)
             else:
                 script, near = [], [token for token in closers if token in options]
-                token = random.choice(near if near and random.random() < 0.25 else options)
+                token = random.choice(near if near and random.random() < (0.4 if scripts else 0.25) else options)
             if token in self.vocabulary.eos_tokens:
                 return tokens
             guide.accept(token)

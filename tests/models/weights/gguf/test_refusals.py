@@ -116,6 +116,17 @@ def test_a_missing_part_is_named(tmp_path, source):
     assert "FILE belongs to a model of 2 files" in refusal(first.rename(tmp_path / "renamed.gguf"))
 
 
+def test_a_missing_first_part_is_named(tmp_path, source):
+    source.write(tmp_path / "m.gguf", split_max_tensors=15).unlink()
+    for given in (tmp_path, tmp_path / "m-00002-of-00002.gguf"):
+        assert refusal(given).endswith("m-00001-of-00002.gguf is missing")
+
+
+@pytest.mark.parametrize(("ending", "choice"), [(":Q4_K_M", "Q4_K_M"), ("/m-q8_0.gguf", "m-q8_0.gguf")])
+def test_a_hub_file_named_as_other_servers_do_gets_our_flags(ending, choice):
+    assert refusal(f"org/m-GGUF{ending}").endswith(f"give --model_id org/m-GGUF --gguf_file {choice}")
+
+
 def test_any_damage_to_the_header_is_refused_or_harmless(tmp_path, source):
     source.metadata = {key: value for key, value in source.metadata.items() if not key.startswith("tokenizer.")}
     file, generator, config = source.write(tmp_path / "m.gguf", "Q4_0"), random.Random(0), EngineConfig()

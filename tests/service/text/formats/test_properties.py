@@ -11,7 +11,6 @@ from kserve_llm.service.request import Tool
 from kserve_llm.service.text.formats.plan import Stage
 from kserve_llm.service.text.formats.reader import ReplyReader
 from tests.support.text.formats import FAMILIES, bytewise, encode, joined, read, tokens_of, tool
-from tests.support.text.grammars import allowed
 
 TREE = {"type": "object", "properties": {"leaf": {"enum": [1, "a", None]}, "more": {"$ref": "#/$defs/tree"}}}
 TOOLS = [
@@ -60,26 +59,6 @@ def phrases(plan):
     ]
 
 
-def wander(kit, spec, rng, scripts):
-    """A random reply that the grammar admits. It follows `scripts` as far as it may."""
-    matcher, tokens, script = kit.grammars.compile(spec).result(), [], []
-    closers = [*(kit.id(piece) for piece in '"}],'), *kit.vocabulary.eos_tokens]
-    while len(tokens) < 400:
-        options = allowed(matcher.masks([])[0])
-        if not script and rng.random() < 0.6:
-            script = list(rng.choice([one for one in scripts if one[0] in options] or [[]]))
-        if script and script[0] in options and rng.random() < 0.985:
-            token = script.pop(0)
-        else:
-            script, near = [], [token for token in closers if token in options]
-            token = rng.choice(near if near and rng.random() < 0.4 else options)
-        if token in kit.vocabulary.eos_tokens:
-            return tokens
-        matcher.accept(token)
-        tokens.append(token)
-    return None
-
-
 @pytest.mark.parametrize("name", FAMILIES)
 def test_whatever_the_grammar_admits_is_read_as_valid(format_kit, name):
     kit, rng, seen = format_kit, random.Random(0), set()
@@ -90,7 +69,7 @@ def test_whatever_the_grammar_admits_is_read_as_valid(format_kit, name):
         plan = kit.plan(name, stage, tools=TOOLS, tool_choice=choice, parallel_tool_calls=rng.random() < 0.7)
         value, is_valid = CONSTRAINTS[kind]
         enforcement = kit.enforcement(kind, value, plan)
-        for ids in filter(None, [wander(kit, enforcement.grammar, rng, scripts) for _ in range(2)]):
+        for ids in filter(None, [kit.wander(enforcement.grammar, rng, scripts) for _ in range(2)]):
             reader, text = ReplyReader(plan, bool(kind), enforcement.types), (stage, kind, choice, kit.text(ids))
             result = read(reader, tokens_of(kit, ids))
             assert reader.called_tools == bool(result.calls), text
