@@ -14,6 +14,7 @@ from kserve_llm.types import FinishReason, Job, ModelInfo, Output, Start, Stats
 
 logger = logging.getLogger(__name__)
 _LONG_POLL = 0.01  # seconds that a step with nothing else to do waits for a long text
+_TURNS = 8  # of so many of a tenant's texts, one is of the priority that has waited longest
 
 
 @dataclass(slots=True)
@@ -21,7 +22,12 @@ class _Tenant:
     """One tenant's requests, by priority, and the tokens that it was served over its weight."""
 
     served: float
-    requests: dict[int, deque[deque[Job]]] = field(default_factory=dict)
+    requests: dict[int, deque[deque[Job]]] = field(default_factory=dict)  # the least recently served first
+    texts: int = 0  # that it was served
+
+    @property
+    def next_priority(self) -> int:
+        return min(self.requests) if (self.texts + 1) % _TURNS else next(iter(self.requests))
 
 
 class TextQueue:
@@ -43,18 +49,20 @@ class TextQueue:
         """The next text and the seconds that it waited, unless it is longer. A cancelled one is dropped here."""
         while self._tenants:
             name, tenant = min(self._tenants.items(), key=lambda pair: pair[1].served)
-            turns = tenant.requests[priority := min(tenant.requests)]
+            turns = tenant.requests[priority := tenant.next_priority]
             if turns[0][0].id in self.submitted and len(turns[0][0].prompt) > most_tokens:
                 break
             job = (request := turns.popleft()).popleft()
             if request and self.submitted:
                 turns.append(request)
-            if not turns:
-                del tenant.requests[priority]
+            del tenant.requests[priority]
+            if turns:
+                tenant.requests[priority] = turns
             if not tenant.requests:
                 del self._tenants[name]
             if job.id in self.submitted:
                 tenant.served += len(job.prompt) / job.share.weight
+                tenant.texts += 1
                 self._clock = min(each.served for each in (self._tenants or {name: tenant}).values())
                 return job, time.monotonic() - self.submitted.pop(job.id)
         return None

@@ -74,6 +74,14 @@ def test_tenants_share_by_weight_however_many_requests_they_send():
     assert sum(number >= 1000 for number in served) == pytest.approx(30, abs=1)
 
 
+def test_the_most_urgent_go_first_and_the_others_still_make_progress():
+    _, engine = start()
+    for priority in (10, 3, 0):
+        engine.submit(texts(1000 * priority, 100, share=Share(priority=priority)))
+    served = [output.id // 1000 for _ in range(8) for output in engine.step()]
+    assert served == ([0] * 7 + [10] + [0] * 7 + [3]) * 2
+
+
 def test_a_long_text_holds_up_no_other_and_can_be_cancelled_while_it_runs():
     model, engine = start()
     engine.submit(texts(0, 1, length=50))
