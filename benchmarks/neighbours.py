@@ -1,6 +1,6 @@
 """How fast is one stream when the server does not have its cores to itself, beside each way that OpenMP can wait?
 
-python -m benchmarks.neighbours [--tokens 48] [--rounds 5] [server flags]
+python -m benchmarks.neighbours [--tokens 64] [--rounds 5] [server flags]
 
 It exits with 1 unless the server's own setting is within 1.3 times of the best under a neighbour and under a quota, and
 within 5% on a quiet machine. The quota is played by stopping the server's processes, since a cgroup needs root.
@@ -69,7 +69,7 @@ CONDITIONS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default=SMOL)
-    parser.add_argument("--tokens", type=int, default=48)
+    parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=5)
     args, flags = parser.parse_known_args()
     for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT"):
