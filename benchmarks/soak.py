@@ -25,7 +25,7 @@ import aiohttp
 from benchmarks.support import servers
 from benchmarks.support.faults import CONNECTIONS, TWINS, Faults
 from benchmarks.support.traffic import BAD_BODIES, Case, random_case
-from kserve_llm.system.hardware import raise_descriptor_limit
+from kserve_llm.system.hardware import REST, raise_descriptor_limit
 from tests.support.adapters import save_adapter, save_variant
 from tests.support.server import Server, wait_for
 from tests.support.tiny import save_tiny_model
@@ -146,7 +146,7 @@ class Soak:
         await asyncio.gather(self.do_harm(faults), *repeated)
         busy = ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc")
         wait_for(lambda: not any(map(self.server.metric, (*busy, "kserve_llm_tenant_sequences"))), "all to be free")
-        await asyncio.sleep(2)
+        await asyncio.sleep(REST + 2)
         return servers.memory_mb(self.server.process.pid)
 
     async def run(self, faults: Faults, seconds: float) -> None:
@@ -160,6 +160,7 @@ class Soak:
         dropped = self.server.metric("kserve_llm_dropped_log_lines_total")
         self.faults["a request was logged twice"] += bool(times.keys() - {None, 1})
         self.faults["more lines are missing than were counted"] += times[None] > dropped
+        self.faults["nothing was preempted"] += not self.server.metric("kserve_llm_preemptions_total")
         self.faults["the log has a traceback"] += log.count("Traceback")
         self.faults["a probe took more than 5 s"] += sum(seconds > 5 for seconds in self.probes)
         self.faults["a newcomer waited more than 5 s"] += sum(seconds > 5 for seconds in self.waits.values())

@@ -56,10 +56,13 @@ class Faults:
         host = [self.large_refusals, self.unread_log, self.neighbour, self.overwritten_adapter, self.many_connections]
         return engine + grammars + host
 
-    async def complete(self, prompt: str = "a", **fields: object) -> list[dict]:
-        async with self.session.post("/v1/completions", json={"prompt": prompt, "max_tokens": 1} | fields) as response:
+    async def post(self, body: dict) -> list[dict]:
+        async with self.session.post("/v1/completions", json=body) as response:
             assert response.status == 200, f"{response.status}: {await response.text()}"
-            choices = (await response.json())["choices"]
+            return (await response.json())["choices"]
+
+    async def complete(self, prompt: str = "a", **fields: object) -> list[dict]:
+        choices = await self.post({"prompt": prompt, "max_tokens": 1} | fields)
         assert len(choices) == fields.get("n", 1), "choices are missing"
         return choices
 
@@ -67,10 +70,10 @@ class Faults:
         return " ".join(self.rng.choices(WORDS, k=count))
 
     async def many_choices(self) -> None:
-        await self.complete(n=64, max_tokens=50, ignore_eos=True)
+        await self.complete(n=64, max_tokens=30, ignore_eos=True)
 
     async def full_cache(self) -> None:
-        await asyncio.gather(*(self.complete(self.words(6000), max_tokens=60, ignore_eos=True) for _ in range(8)))
+        await asyncio.gather(*(self.complete(self.words(9000), max_tokens=100, ignore_eos=True) for _ in range(5)))
 
     async def long_prompt_with_many_choices(self) -> None:
         await self.complete("hello " * (LONGEST - 2), n=256)
@@ -106,12 +109,12 @@ class Faults:
         before = await asyncio.to_thread(self.server.metric, dropped)
         self.reading.clear()
         try:
+            body = {"prompt": ["<|assistant|>" * 2000] * 8, "max_tokens": 1}  # a line of 200 kB, from few tokens
             for _ in range(10):
-                async with self.session.post(
-                    "/v1/completions", json={"prompt": ["hello " * 2000] * 64, "max_tokens": 1}
-                ) as response:
-                    assert response.status == 200, await response.text()
-            assert await asyncio.to_thread(self.server.metric, dropped) > before, "no dropped line was counted"
+                await asyncio.gather(*(self.post(body) for _ in range(4)))
+                if await asyncio.to_thread(self.server.metric, dropped) > before:
+                    return
+            raise AssertionError("no dropped line was counted")
         finally:
             self.reading.set()
 
@@ -127,7 +130,7 @@ class Faults:
             await asyncio.sleep(pause)
             file.write_bytes(sound[:-4] + bytes(4))
 
-        for _ in range(15):
+        for _ in range(8):
             for name in TWINS:
                 async with self.session.post(f"/v2/repository/models/{name}/unload") as response:
                     assert response.status == 200, await response.text()

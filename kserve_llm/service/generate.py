@@ -70,6 +70,10 @@ class Service:
         return self.state is State.READY
 
     @property
+    def busy(self) -> bool:
+        return bool(self._jobs or self._preparing)
+
+    @property
     def live(self) -> bool:
         return self.state is not State.FAILED
 
@@ -116,7 +120,7 @@ class Service:
         if self.live:
             self.state = State.DRAINING
         deadline = time.monotonic() + self.config.grace_period
-        while (self._jobs or self._preparing) and time.monotonic() < deadline:
+        while self.busy and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
         self._fail_all(Unavailable("the server shut down before the reply was complete"))
         self._engine.kill()

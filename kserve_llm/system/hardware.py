@@ -8,12 +8,13 @@ import os
 import resource
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _ROOT = Path("/")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
 _LARGE = 2**20  # bytes
+REST = 2.0  # seconds without work, after which a process gives back what it has freed
 
 
 def cpu_count(root: Path = _ROOT) -> int:
@@ -85,6 +86,7 @@ class FreedMemory:
 
     def __init__(self) -> None:
         self._bytes = 0
+        self._resting: asyncio.TimerHandle | None = None
         # Left alone, both rise with the largest block that was freed, and each thread then keeps up to 64 MiB.
         _glibc("mallopt", _M_MMAP_THRESHOLD, 4 * _LARGE)
         _glibc("mallopt", _M_TRIM_THRESHOLD, 4 * _LARGE)
@@ -94,6 +96,12 @@ class FreedMemory:
         if self._bytes < _LARGE <= self._bytes + body_bytes:
             asyncio.get_running_loop().call_later(0.25, self._trim)
         self._bytes += body_bytes
+
+    def when_at_rest(self, busy: Callable[[], bool]) -> None:
+        """A collection would hold up streams, so it waits until no request has ended for a while, and none runs."""
+        if self._resting:
+            self._resting.cancel()
+        self._resting = asyncio.get_running_loop().call_later(REST, lambda: busy() or return_freed_memory())
 
     def _trim(self) -> None:
         self._bytes = 0

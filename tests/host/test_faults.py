@@ -11,12 +11,13 @@ import subprocess
 import sys
 import threading
 
+import grpc
 import httpx
 import psutil
 import pytest
 
 from tests.api.v2.kit import ENDLESS, body, connect, generate, wait_until_idle
-from tests.host.kit import raw_connection
+from tests.host.kit import infer_request, raw_connection, refusal
 from tests.support.adapters import save_chatml_tokenizer
 from tests.support.server import PLUGINS, serve, wait_for
 
@@ -75,6 +76,8 @@ def server(tiny_model, served_adapters, tmp_path_factory, unread):
 
 @pytest.mark.slow
 def test_large_requests_that_are_refused_are_freed_at_once(server):
+    from kserve.protocol.grpc.grpc_predict_v2_pb2_grpc import GRPCInferenceServiceStub
+
     text, web = "word " * 1_400_000, psutil.Process(server.process.pid)
     refused = [
         ("/v1/completions", {"prompt": text}),
@@ -94,6 +97,9 @@ def test_large_requests_that_are_refused_are_freed_at_once(server):
         for path, value in refused:  # each connection stays open
             client = stack.enter_context(httpx.Client(base_url=server.url, timeout=120))
             assert client.post(path, content=json.dumps(value)).is_client_error
+        stub = GRPCInferenceServiceStub(stack.enter_context(grpc.insecure_channel(server.grpc)))
+        for _ in range(5):
+            assert refusal(lambda: stub.ModelInfer(infer_request(text)))[0] == "INVALID_ARGUMENT"
         wait_for(lambda: web.memory_info().rss - before < 15e6, "the memory to be given back", seconds=20)
 
 

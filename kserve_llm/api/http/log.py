@@ -97,6 +97,8 @@ class RequestLog:
         for error in with_causes(record.error):
             error.__traceback__ = None
         self._memory.add(record.size)
+        if not record.probe:
+            self._memory.when_at_rest(lambda: any(service.busy for service in self._catalog.services))
 
     def _write(self, record: RequestRecord) -> None:
         generation, error, seconds = record.generation, record.error, time.monotonic() - record.started

@@ -3,16 +3,18 @@
 import contextlib
 import gc
 import logging
+import math
 import os
 import queue
 import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from logging.handlers import QueueHandler
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from kserve_llm.errors import InvalidRequest, StartupError
-from kserve_llm.system.hardware import return_freed_memory
+from kserve_llm.system.hardware import REST, return_freed_memory
 from kserve_llm.system.process import Channel, attach
 from kserve_llm.types import AdapterLoaded, Cancel, DropAdapter, LoadAdapter, Step, Submit
 
@@ -48,7 +50,7 @@ class Worker:
         engine, inbox = self.engine, self._inbox
         return_freed_memory()
         gc.freeze()  # a full collection over torch's objects would pause every stream
-        steps, wait = 0, HEARTBEAT
+        steps, wait, tidy_at = 0, HEARTBEAT, math.inf
         while True:
             with contextlib.suppress(queue.Empty):
                 self._handle(inbox.get(timeout=wait))
@@ -57,6 +59,11 @@ class Worker:
             outputs, stats = engine.step() if engine.busy else [], engine.stats()
             self._channel.send(Step(outputs, stats))
             wait = HEARTBEAT if not engine.busy else 0 if outputs or stats.steps > steps else _GRAMMAR_POLL
+            if stats.steps > steps or engine.busy:
+                tidy_at = time.monotonic() + REST
+            elif time.monotonic() > tidy_at:
+                tidy_at = math.inf
+                return_freed_memory()
             steps = stats.steps
 
     def _handle(self, message: Any) -> None:
