@@ -135,7 +135,11 @@ class _Servicer:
                 context.set_trailing_metadata(tuple(record.limit_headers().items()))
                 return reply.SerializeToString()
             assert record.error is not None
-            await context.abort(_code(record.error), str(record.error), tuple(record.limit_headers().items()))
+            # `abort` would raise, and gRPC keeps that traceback, with this frame and the request in it.
+            context.set_code(_code(record.error))
+            context.set_details(str(record.error))
+            context.set_trailing_metadata(tuple(record.limit_headers().items()))
+            return b""
 
         return grpc.unary_unary_rpc_method_handler(handle)
 

@@ -186,8 +186,8 @@ class Service:
             validate.sampling_for(parameters, request.parameters, len(prompt.ids), self.info, request.clamp_max_tokens)
             for prompt in (prompts[:1] if request.pooling else prompts)  # texts that are pooled share one
         ]
-        validate.check_scoring(parameters, sum(len(prompt.ids) for prompt in prompts), config)
-        account.limiter.require(sum(len(prompt.ids) for prompt in prompts))
+        validate.check_scoring(parameters, tokens := sum(len(prompt.ids) for prompt in prompts), config)
+        account.limiter.require(tokens)
         bad_words: tuple[tuple[int, ...], ...] = ()
         if words := parameters.bad_words:
             tokenizer = pipeline.prompts.tokenizer
@@ -200,6 +200,12 @@ class Service:
             else:
                 enforcements.append(await pipeline.constraints.enforcement(request.constraint, prompt.plan))
         lease = await self.adapters.acquire(resolved) if resolved else None
+        try:
+            account.limiter.require(tokens)  # others may have spent them while this waited for a grammar or an adapter
+        except RequestError:
+            if lease:
+                lease.release()
+            raise
         choices, continues = list[Choice](), self.info.encoder_len is None
         for prompt, sampling, enforcement in zip(prompts, itertools.cycle(samplings), enforcements):
             for choice in range(request.n):

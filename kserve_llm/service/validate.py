@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, get_args
@@ -100,10 +101,21 @@ def operator_defaults(config: Config, vocab_size: float = math.inf) -> Parameter
         defaults = Parameters(**{name: _typed(name, value) for name, value in values.items()})
         check_parameters(defaults, config, vocab_size)
     except json.JSONDecodeError as error:
-        raise StartupError(f"{flag} is not plain JSON: {error}") from None
+        raise StartupError(f"{flag} is not plain JSON: {error}{_json_advice(error)}") from None
     except InvalidRequest as error:
         raise StartupError(f"{flag}: {error}") from None
     return defaults
+
+
+def _json_advice(error: json.JSONDecodeError) -> str:
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    causes = {
+        "; it is empty": not before and not rest,
+        "; remove the lines of backticks": rest.startswith("```"),
+        "; remove the comment": rest.startswith(("//", "/*", "#")),
+        "; remove the last comma": re.match(r",\s*[]}]", before[-1:] + rest) or re.match(r",\s*[]}]", rest),
+    }
+    return next((advice for advice, found in causes.items() if found), "")
 
 
 def _typed(name: str, value: Any) -> Any:

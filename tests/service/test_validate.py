@@ -91,6 +91,9 @@ def test_generation_defaults_load_as_editors_save_them(tmp_path, encoding):
         ('{"top_p": 2}', "`top_p` must be from 0 to 1"),
         ('{"top_k": "many"}', "`top_k`"),
         ("{temperature: 1}", "line 1 column 2"),
+        ('```json\n{"top_k": 1}\n```', "remove the lines of backticks"),
+        ('{"top_k": 1 // few\n}', "remove the comment"),
+        ('{"top_k": 1,\n}', "remove the last comma"),
         ("missing.json", "cannot read missing.json"),
     ],
 )

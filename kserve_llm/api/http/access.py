@@ -65,9 +65,10 @@ class _Source:
             raise StartupError(f"{self.name} {error}") from None
         if not keys:
             raise StartupError(f"{self.name} holds no key; add one, or leave it unset to serve without keys")
-        if not all(key.isascii() and key.isprintable() for key in keys):
-            raise StartupError(f"{self.name} holds a key that is not printable ASCII, which no header can carry")
         for number, key in enumerate(keys, 1):
+            if not (key.isascii() and key.isprintable()):
+                problem = "holds a key that is not printable ASCII, which no header can carry"
+                raise StartupError(f"{self.name} {problem}: key number {number}")
             if _COMMENT.search(key):
                 effect = "is part of the key" if self.path else "makes keys of its words"
                 logger.warning("%s seems to have a comment at key number %d, which %s", self.name, number, effect)

@@ -61,7 +61,8 @@ class _Unclear(Exception):
 
 def parse_tenants(text: str) -> dict[str, Tenant]:
     """Each key's tenant. Raises `ValueError`, with a message that continues the file's name."""
-    content = _load(text)
+    if (content := _load(text)) is None:
+        return {}
     if not isinstance(content, dict) or content.keys() != {"tenants"} or not isinstance(content["tenants"], dict):
         raise ValueError("must hold only `tenants`, a mapping from each tenant's name to its settings")
     found: dict[str, Tenant] = {}
@@ -100,6 +101,9 @@ def _entry(name: str, settings: Any) -> _Entry:
     known = ", ".join(_Entry.model_fields)
     if not isinstance(settings, dict) or not settings.keys() <= _Entry.model_fields.keys():
         raise ValueError(f"must give {name} a mapping with no other settings than {known}")
+    for setting in ("max_concurrent_requests", "tokens_per_minute"):
+        if re.fullmatch(r"\d+\.000", str(settings.get(setting))):  # pydantic would read 20.000 as 20
+            raise ValueError(f"has a dot in {name}.{setting}: write the number with digits only")
     try:
         return _Entry(**{setting: value for setting, value in settings.items() if value is not None})
     except ValidationError as error:

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import json
+import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,6 +26,8 @@ from kserve_llm.storage.text import text_or_file
 from kserve_llm.storage.tokenizer import read_tokenizer
 from kserve_llm.types import Image, ModelInfo
 
+logger = logging.getLogger(__name__)
+_UNMEANT = re.compile(r"[^\S\n]+$|(?<=\n)\n+\Z|\A```\w*", re.MULTILINE)  # what editing and pasting leave
 # As template variables these would replace the conversation, or the template with a client's own code.
 _RESERVED = {
     *("messages", "conversation", "conversations", "tools", "chat_template", "tokenize", "tokenizer_kwargs", "self"),
@@ -71,7 +75,7 @@ class Prompts:
         if config.chat_template is not None:
             self._sources = _read_template(config.chat_template)
             try:
-                self._apply(self._sources, [{"role": "user", "content": "a"}], None, {})
+                self._check_template(self._sources)
             except jinja2.TemplateSyntaxError as error:
                 raise StartupError(f"--chat_template is not valid Jinja: line {error.lineno}: {error}") from None
             except Exception:  # a template may well refuse this conversation
@@ -85,6 +89,16 @@ class Prompts:
             if source
         }
         self._controls = self._control_tokens()
+
+    def _check_template(self, source: str) -> None:
+        """Jinja keeps white space, and a model may need it, so what looks stray gets a warning and stays."""
+        chat, options = [{"role": "user", "content": "a"}], {"add_generation_prompt": True}
+        prompt = self._apply(source, chat, None, options)
+        for found in _UNMEANT.finditer(source):
+            if self._apply(source[: found.start()] + source[found.end() :], chat, None, options) != prompt:
+                line = source.count("\n", 0, found.start()) + 1
+                logger.warning("--chat_template has %r in line %d, which becomes part of the prompt", found[0], line)
+                return
 
     def _choose_format(self, source: str | None) -> ReplyFormat:
         render = functools.partial(self._apply, source or "", options={})

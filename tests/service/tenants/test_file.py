@@ -68,6 +68,7 @@ def test_names_and_keys_stay_as_they_were_written():
         ("tenants: {red: {keys: secret, weight: 0}}", "invalid red.weight"),
         ("tenants: {red: {keys: secret, weight: nan}}", "invalid red.weight"),
         ("tenants: {red: {keys: secret, tokens_per_minute: 10k}}", "invalid red.tokens_per_minute"),
+        ("tenants: {red: {keys: secret, tokens_per_minute: 20.000}}", "a dot in red.tokens_per_minute"),
         ("tenants: {red: {keys: secret, cache_group: a/b}}", "invalid red.cache_group"),
         ("tenants: {red: {keys: 'secret, other'}}", "run together in red.keys"),
         ("tenants: {red: {keys: secret other}}", "a space inside one of red.keys"),

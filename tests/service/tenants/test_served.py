@@ -4,6 +4,7 @@ import contextlib
 import json
 import queue
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import httpx
@@ -21,6 +22,7 @@ TENANTS = {
     "blue": {"adapters": "tuned"},
     "single": {"max_concurrent_requests": 1},
     "metered": {"tokens_per_minute": 120},
+    "bursting": {"tokens_per_minute": 120},
     "left": {"cache_group": "pair"},
     "right": {"cache_group": "pair"},
     "rotating": {},
@@ -124,6 +126,13 @@ def test_tokens_a_minute_are_limited_and_the_headers_say_how_far(server, of, rpc
         client.completions.create(model="tiny", prompt="hello")
     assert 60 < int(caught.value.response.headers["retry-after"]) <= 123
     assert "x-ratelimit-limit-tokens" not in of("red").post("/v1/completions", json=SHORT).headers
+
+
+def test_requests_that_wait_for_one_grammar_do_not_spend_the_same_tokens(of):
+    asked = {"prompt": [5] * 110, "max_tokens": 1, "guided_regex": "[xy]{3}", "model": "pirate"}
+    with ThreadPoolExecutor(4) as pool:
+        replies = pool.map(lambda client: client.post("/v1/completions", json=asked), [of("bursting")] * 4)
+        assert sorted(reply.status_code for reply in replies) == [200, 429, 429, 429]
 
 
 def test_a_tenant_that_fills_the_queue_shuts_nobody_else_out(server, of):

@@ -36,6 +36,21 @@ def test_a_file_that_is_no_chat_template_stops_the_start(tmp_path, text):
         prompts(chat_template=str(file))
 
 
+@pytest.mark.parametrize(
+    ("text", "prompt", "warned"),
+    [
+        (TEMPLATE, "éfox\n", None),
+        (TEMPLATE + "\n\n", "éfox\n\n", "'\\n\\n' in line 4"),
+        (TEMPLATE.replace("}}", "}} "), "éfox \n", "' ' in line 2"),
+        (TEMPLATE.replace("messages %}", "messages -%} "), "éfox\n", None),
+        (f"```jinja\n{TEMPLATE}```", "```jinja\néfox\n```", "'```jinja' in line 1"),
+    ],
+)
+def test_stray_text_in_a_chat_template_stays_and_gets_a_warning(caplog, text, prompt, warned):
+    assert prompts(chat_template=text).encode(Chat(messages=[Message("user", "fox")]), None).text == prompt
+    assert caplog.messages == [f"--chat_template has {warned}, which becomes part of the prompt"] * bool(warned)
+
+
 @pytest.mark.parametrize("words", [20, 2000])
 def test_a_truncated_chat_keeps_its_bos_however_long_it_was(words):
     ids = prompts().encode(Chat(messages=[Message("user", "fox " * words)]), None, keep=8).ids
