@@ -3,7 +3,7 @@
 python -m benchmarks.architectures [--shape Qwen3-MoE] [--toy]
 
 The limit of a step is the longer of reading its weights and cache once, and of multiplying. Of the experts, only those
-that the step's tokens chose count as read.
+that the step's tokens chose count as read. Gemma-3 is not timed: it shows how many tokens its cache holds.
 """
 
 import argparse
@@ -24,6 +24,7 @@ from kserve_llm.models.batch import Batch
 from kserve_llm.models.fused.feed_forward import RoutedMLP
 from kserve_llm.parameters import Sampling
 from kserve_llm.runtime.start import load_runner
+from kserve_llm.system.hardware import format_size
 from kserve_llm.types import Job
 
 
@@ -49,9 +50,13 @@ SHAPES = {
         state_bytes=4 * 16 * 128 * 128,
     ),
 }
+GEMMA = (  # Gemma-3-1B's attention, which is all that its cache depends on
+    {"model_type": "gemma3_text", "num_hidden_layers": 26, "sliding_window": 512, "max_position_embeddings": 32_000}
+    | {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256}
+)
 TOY = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 16}
 TIMED = ("single", "busy")
-SHORTER = 4  # the paths are compared on prompts and replies so many times shorter, since the general one is slow
+SHORTER = 8  # the paths are compared on prompts and replies so many times shorter, since the general one is slow
 
 
 class Limit:
@@ -116,7 +121,7 @@ def load(folder: str, path: str) -> Engine:
     settings = {"device": "cpu", "dtype": "bfloat16", "kv_cache_size": "2Gi", "max_num_seqs": 16, "speculation": False}
     config = EngineConfig(model_id=folder, random_weights=True, model_path=path, **settings)
     engine = Engine(load_runner(config), config)
-    run(engine, shortened(WORKLOADS["single"], 16), random.Random(-1))  # to warm up
+    run(engine, shortened(WORKLOADS["single"], 32), random.Random(-1))  # to warm up
     return engine
 
 
@@ -135,20 +140,33 @@ def time_shape(name: str, toy: bool, limits: tuple[float, float]) -> None:
         del engine
         engine = load(folder, shape.general_path)
         general = [run(engine, shortened(work, SHORTER), pick)[0] for work in works]
-    print(f"{'':8}{'tokens/s':>10}{'of the limit':>14}{f'times the {shape.general_path} path':>26}")
+    print(f"{'':8}{'tokens/s':>10}{'of the limit':>14}   at 1/{SHORTER} of the length, against {shape.general_path}")
     for workload, (rate, share), own, other in zip(TIMED, results, ours, general, strict=True):
-        print(f"{workload:8}{rate:>10.1f}{share:>14.0%}{own / other:>26.2f}", flush=True)
+        print(f"{workload:8}{rate:>10.1f}{share:>14.0%}   {own:.1f} / {other:.1f} = {own / other:.2f} times", flush=True)
+
+
+def count_tokens() -> None:
+    """In the same memory. The packed path keeps every token in every layer."""
+    with tempfile.TemporaryDirectory() as folder:
+        AutoConfig.for_model(**GEMMA | TOY).save_pretrained(folder)
+        ours, general = (load(folder, path).info for path in ("fused", "packed"))
+    print(f"\nGemma-3: the tokens that {format_size(ours.cache_bytes)} hold, at a context of {ours.max_model_len:,}")
+    print(f"{ours.cache_tokens:,} / {general.cache_tokens:,} = {ours.cache_tokens / general.cache_tokens:.2f} times")
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--shape", choices=SHAPES, nargs="+", default=list(SHAPES))
+    names = [*SHAPES, "Gemma-3"]
+    parser.add_argument("--shape", choices=names, nargs="+", default=names)
     parser.add_argument("--toy", action="store_true", help="tiny sizes, which only show that this works")
     options = parser.parse_args(arguments)
-    limits = measure_limits()
-    print("The limits: {:.1f} GB/s, {:.0f} GFLOP/s".format(*limits))
-    for name in options.shape:
-        time_shape(name, options.toy, limits)
+    if timed := [name for name in options.shape if name in SHAPES]:
+        limits = measure_limits()
+        print("The limits: {:.1f} GB/s, {:.0f} GFLOP/s".format(*limits))
+        for name in timed:
+            time_shape(name, options.toy, limits)
+    if "Gemma-3" in options.shape:
+        count_tokens()
 
 
 if __name__ == "__main__":
