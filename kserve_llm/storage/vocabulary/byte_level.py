@@ -18,6 +18,7 @@ _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
+_DEEPSEEK_WORDS = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
 
 
 def _by_letters(number: str, letter: str = r"\p{L}") -> tuple[str]:
@@ -35,13 +36,14 @@ _RULES = {
     ("smollm", "starcoder", "refact"): Rule((_DIGIT, _GPT2)),
     ("command-r",): Rule((_DIGIT, _GPT2), composes=True),
     ("llama-bpe", "llama3", "llama-v3", "lfm2"): Rule(_by_letters(_DIGITS), whole_words=True, adds_bos=True),
-    ("smaug-bpe",): Rule(_by_letters(_DIGITS), whole_words=True),  # SmolLM3
+    ("smaug-bpe", "glm4"): Rule(_by_letters(_DIGITS), whole_words=True),  # the first is SmolLM3's
     ("dbrx",): Rule(_by_letters(_DIGITS)),  # Phi-4, Granite 4
     ("qwen2", "deepseek-r1-qwen"): Rule(_by_letters(_DIGIT), composes=True),
     ("qwen35",): Rule(_by_letters(_DIGIT, r"\p{L}\p{M}"), composes=True),
     ("tekken", "pixtral"): Rule(_by_case(_DIGIT), whole_words=True, adds_bos=True),
     ("gpt-4o", "llama4"): Rule(_by_case(_DIGITS, f"{_ENDINGS}?")),  # Phi-4-mini
     ("deepseek-coder",): Rule((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT)),
+    ("deepseek-v3",): Rule((_DIGITS, "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK_WORDS)),
 }
 RULES = {name: rule for names, rule in _RULES.items() for name in names}  # by GGUF's tokenizer.ggml.pre
 

@@ -16,7 +16,8 @@ _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "paddi
 _ADDED = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
 # The file lacks generation_config.json's list of end tokens. Gemma 2 and Phi-3 end a turn with one that it never names.
 _ENDS = {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"}
-_ENDS |= {"<turn|>", "<|tool_response>"}  # Gemma 4's
+_ENDS |= {"<eos>", "<turn|>", "<|tool_response>"}  # Gemma 4's
+_ENDS |= {"<|eot|>", "<|eom|>", "<|return|>", "<|call|>"}  # Llama 4's and gpt-oss's
 _PREFIXES: dict[str, Prefix] = {"never": "never", "first": "first", "always": "always"}
 
 

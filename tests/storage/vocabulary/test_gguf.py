@@ -85,6 +85,12 @@ def test_a_rule_splits_as_its_family_does_in_transformers(name, own):
     assert words(byte_level([], [], RULES[name])) == words(own())
 
 
+def test_deepseeks_rule_keeps_numbers_ideographs_and_punctuation_apart():
+    core, text = byte_level([], [], RULES["deepseek-v3"]), "a.b 12345中文かなx {[y]} ~z!?\n"
+    words = [text[start:stop] for _, (start, stop) in core.pre_tokenizer.pre_tokenize_str(text)]
+    assert words == ["a", ".b", " ", "123", "45", "中文かな", "x", " {[", "y", "]}", " ~", "z", "!?\n"]
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma"])
 def test_ids_are_those_of_the_sentencepiece_model(tmp_path, family):
     like_gemma = {"add_dummy_prefix": False, "user_defined_symbols": ["<b>", "▁▁", "▁▁▁", "\n", "\n\n"]}
@@ -141,7 +147,8 @@ def test_a_turn_ends_on_tokens_that_the_file_does_not_name(tmp_path):
     added = dict.fromkeys(["<eos>", "<eom>", "<end_of_turn>", "<|end|>", "<start_of_turn>"], CONTROL)
     ids = {"eos_token_id": 257, "eom_token_id": 258, "eot_token_id": -1}
     assert tokenizer_eos_ids(write(tmp_path, **bytes_and(added), **ids), False) == {257, 258, 259, 260}
-    assert tokenizer_eos_ids(write(tmp_path, **bytes_and(added | {"<|return|>": CONTROL})), False) == {259}
+    harmony = dict.fromkeys(["<|end|>", "<|return|>", "<|call|>"], CONTROL)
+    assert tokenizer_eos_ids(write(tmp_path, **bytes_and(harmony), eos_token_id=258), False) == {258, 259}
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from kserve_llm.kernels.weight import Format, Matrix, Weight
 from kserve_llm.models.fused.families import Architecture
 from kserve_llm.models.weights.checkpoint import Checkpoint
 from kserve_llm.models.weights.gguf import gemma4, hybrids
+from kserve_llm.models.weights.gguf.attention import LATENT_NAMES, joined_expansion
 from kserve_llm.models.weights.gguf.config import ROPE_TENSORS, Conversion, conversion_of
 from kserve_llm.models.weights.gguf.experts import expert_names, unstacked
 from kserve_llm.models.weights.gguf.metadata import Metadata
@@ -73,6 +74,8 @@ class GGUFCheckpoint(Checkpoint):
         return self._names.get(name) in self._tensors
 
     def matrix(self, name: str, out_features: int, in_features: int) -> Matrix:
+        if f"{name}.keys" in self:
+            return Weight(joined_expansion(self.read, name, self._model), self.format)
         pieces = self.pieces(name, out_features, in_features, [slice(None)], slice(None))
         return pieces[0] if len(pieces) == 1 else Weight(torch.cat([each.widen() for each in pieces]), self.format)
 
@@ -187,6 +190,7 @@ def _stored_names(model: Architecture, conversion: Conversion, tensors: Iterable
     }
     gated = (*family.gate_up, family.down)
     parts = {"attention": attention, "gated_mlp": projections(family.mlp, gated, family.mlp_bias)}
+    parts["latent_attention"] = attention | LATENT_NAMES
     parts["experts_beside_mlp"] = parts["gated_mlp"]  # the rest of it is among Gemma 4's own
     if family.routing and model.experts:
         parts["experts"] = expert_names(family.routing, model.experts.count)

@@ -13,6 +13,7 @@ from transformers import AutoConfig
 from kserve_llm.errors import StartupError, excerpt
 from kserve_llm.models.fused.families import FAMILIES
 from kserve_llm.models.weights.gguf import gemma4
+from kserve_llm.models.weights.gguf.attention import YARN_MULTIPLIER, latent_settings, llama4_settings
 from kserve_llm.models.weights.gguf.experts import expert_settings
 from kserve_llm.models.weights.gguf.hybrids import hybrid_settings
 from kserve_llm.models.weights.gguf.metadata import Metadata
@@ -43,6 +44,8 @@ CONVERSIONS = {  # by general.architecture
     "qwen3moe": Conversion("qwen3_moe", "Qwen3MoeForCausalLM"),
     "gpt-oss": Conversion("gpt_oss", "GptOssForCausalLM", window_period=2, second_norm="post_attention_norm"),
     "glm4moe": Conversion("glm4_moe", "Glm4MoeForCausalLM", second_norm="post_attention_norm"),
+    "llama4": Conversion("llama4_text", "Llama4ForCausalLM"),
+    "deepseek2": Conversion("deepseek_v3", "DeepseekV3ForCausalLM"),
     "smollm3": Conversion("smollm3", "SmolLM3ForCausalLM", interleaved=True),
     "granite": Conversion("granite", "GraniteForCausalLM", interleaved=True),
     "qwen35": Conversion("qwen3_5_text", "Qwen3_5ForCausalLM", second_norm="post_attention_norm"),
@@ -61,7 +64,7 @@ ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_
 _UNSERVED = {  # settings that make a model something else when they are not zero
     "pooling_type": "is an embedding model",
     "attention.temperature_scale": "scales its attention by position",
-    "rope.scaling.yarn_log_multiplier": "has a variant of YaRN",
+    YARN_MULTIPLIER: "has a variant of YaRN",
 }
 _ALWAYS_WIDE = re.compile(r"\.bias$|ffn_gate_inp|ssm_(a$|d$|norm|conv1d)|shortconv\.conv")
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
@@ -111,7 +114,7 @@ class _Settings(Metadata):
 
     def settings(self, conversion: Conversion) -> dict[str, Any]:
         for key, what in _UNSERVED.items():
-            if self.stated.get(key):
+            if self.stated.get(key) and (key, conversion.model_type) != (YARN_MULTIPLIER, "deepseek_v3"):
                 raise StartupError(f"{self.path} {what} ({self.prefix}{key}), which is not served from GGUF")
         if self.stated.get("attention.causal") is False:
             raise StartupError(f"{self.path} is not a causal language model, and only those are served")
@@ -156,6 +159,10 @@ class _Settings(Metadata):
     def _quirks(self, conversion: Conversion, settings: dict[str, Any]) -> dict[str, Any]:
         depth, rope, kind = settings["num_hidden_layers"], settings["rope_parameters"], conversion.model_type
         window = self.count("attention.sliding_window", 4096 if kind == "gemma2" else None)
+        if kind == "llama4_text":
+            return llama4_settings(self, depth)
+        if kind == "deepseek_v3":
+            return latent_settings(self, rope)
         if kind == "smollm3":
             return {"no_rope_layers": [int(rotates) for rotates in self.pattern("attention.rope_pattern", 4, depth)]}
         if kind in ("granite", "granitemoehybrid"):

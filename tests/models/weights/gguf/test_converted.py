@@ -17,6 +17,10 @@ FAMILIES = {  # each without what the format cannot say
     "qwen3-moe": {"norm_topk_prob": True, "mlp_only_layers": []},
     "gpt-oss": {"swiglu_limit": 7.0},
     "glm4-moe": {"num_nextn_predict_layers": 0},
+    "llama4": {"num_hidden_layers": 4, "no_rope_layers": None, "moe_layers": None, "interleave_moe_layer_step": 2}
+    | {"attention_chunk_size": 8192, "floor_scale": 8192, "attn_scale": 0.1},
+    "deepseek-v3": {"attention_bias": False},
+    "deepseek-v3-plain": {"rope_interleave": True},
     "gemma4": {},
     "gemma4-moe": {"final_logit_softcapping": 3.0},
 }
