@@ -2,6 +2,7 @@
 
 import base64
 import io
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pytest
 import torch
 from huggingface_hub import InferenceClient
 from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from tests.support.images import Reference, data_url, file_of, picture, save_seeing_model
 from tests.support.server import serve, wait_for
@@ -28,8 +30,22 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(model):
-    with serve(model, "--kv_cache_size", "16Mi", "--log_text") as server:
+def adapters(model, tmp_path_factory):
+    """The folder of `text` and of `both`, which has weights for the tower too; and the model with `text` merged."""
+    from peft import LoraConfig, get_peft_model
+
+    root, merged = tmp_path_factory.mktemp("adapters"), tmp_path_factory.mktemp("merged")
+    for name, targets in (("both", ["q_proj", "qkv"]), ("text", ["q_proj", "down_proj"])):
+        config = LoraConfig(r=4, target_modules=targets, init_lora_weights=False)
+        adapted = get_peft_model(AutoModelForImageTextToText.from_pretrained(model), config)
+        adapted.save_pretrained(root / name)
+    adapted.merge_and_unload().save_pretrained(shutil.copytree(model, merged / "text"))
+    return root, merged / "text"
+
+
+@pytest.fixture(scope="module")
+def server(model, adapters):
+    with serve(model, "--kv_cache_size", "16Mi", "--log_text", "--adapter_dir", adapters[0]) as server:
         yield server
         assert "Traceback" not in server.log()
 
@@ -116,6 +132,21 @@ def test_a_tools_image_is_read(server):
     assert reply(FIRST) == reply(FIRST) != reply(SECOND)
 
 
+def test_an_adapter_reads_images_unless_it_was_trained_with_another_tower(server, adapters):
+    def generate(name, image):
+        inputs = f"<|user|>{image}{QUESTION}<|end|><|assistant|>"
+        parameters = {"adapter_id": name, "max_new_tokens": 6, "details": True}
+        return httpx.post(
+            f"{server.url}/generate", json={"inputs": inputs, "parameters": parameters}, timeout=60
+        ).json()
+
+    tokens = generate("text", image := f"![]({data_url(FIRST)})")["details"]["tokens"]
+    _, logprobs = Reference(adapters[1]).logprobs([FIRST, QUESTION], [token["id"] for token in tokens])
+    assert [token["logprob"] for token in tokens] == pytest.approx(logprobs[-6:], abs=2e-4)
+    assert "the adapter's vision weights" in generate("both", image)["error"]
+    assert "generated_text" in generate("both", "")
+
+
 def test_a_corrupt_image_gets_a_400_in_every_dialect(server):
     url = data_url(file_of(FIRST)[:200])
     parts = {
@@ -160,8 +191,6 @@ def photos():
 
 
 def test_smolvlm_answers_as_transformers_does(smolvlm, photos):
-    from transformers import AutoModelForImageTextToText, AutoProcessor
-
     processor = AutoProcessor.from_pretrained(SMOLVLM, backend="pil")
     model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
     question, prompts = "What is in this picture? Answer in one sentence.", []

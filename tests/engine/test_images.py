@@ -14,14 +14,25 @@ from kserve_llm.types import BLOCK_SIZE, Share
 from tests.gpu.sampler_checks import assert_alike
 from tests.support.checkpoints.families import disturb
 from tests.support.engine import finish, job, load_engine, tokens_of
-from tests.support.images import SEEING, TEXT, Jobs, Reference, picture, save_seeing_model
+from tests.support.images import (
+    CHATS,
+    FIRST,
+    QUESTION,
+    SECOND,
+    SEEING,
+    TEXT,
+    Jobs,
+    Reference,
+    assert_as_transformers,
+    picture,
+    run,
+    save_seeing_model,
+    start_of,
+)
 from tests.support.pretend import pretend_gpu
 from tests.support.runner import largest_error, load, random_prompts, reference_logprobs, runner_logprobs
 from tests.support.tiny import tiny_tokenizer
 
-FIRST, SECOND, TALL = picture(), picture(seed=1), picture(17, 60, seed=2)
-QUESTION = "say one two three of this fox and the world, and say hello"
-CHATS = [[FIRST, QUESTION], ["hello", TALL, "and", SECOND, FIRST, QUESTION], [QUESTION], [SECOND, QUESTION]]
 QUICK = ("idefics3", "qwen3_vl")
 EVERY = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in SEEING]
 
@@ -46,27 +57,6 @@ def seeing(loaded):
     """An engine with empty caches, and what makes its jobs."""
     engine, jobs, _ = loaded("qwen3_vl")
     return Engine(engine.runner, engine.config), jobs
-
-
-def run(engine, *jobs):
-    for each in jobs:
-        engine.submit([each])
-    outputs = finish(engine)
-    assert [output.error for output in outputs if output.error] == []
-    return outputs
-
-
-def start_of(outputs, job_id):
-    return next(output.start for output in outputs if output.id == job_id)
-
-
-def assert_as_transformers(reference, parts, given, outputs, tolerance=2e-4):
-    reply = tokens_of(outputs, given.id)
-    scored = [*(start_of(outputs, given.id).prompt or ()), *reply]
-    prompt, logprobs = reference.logprobs(parts, [token.id for token in reply])
-    assert given.prompt == prompt
-    assert len(reply) == given.sampling.max_tokens
-    assert [token.logprob for token in scored] == pytest.approx(logprobs[-len(scored) :], abs=tolerance)
 
 
 @pytest.mark.parametrize("family", EVERY)

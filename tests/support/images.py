@@ -7,6 +7,7 @@ import json
 from dataclasses import replace
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from PIL import Image
@@ -18,7 +19,7 @@ from kserve_llm.service.images.reader import ImageReader
 from kserve_llm.service.request import Chat, Message
 from kserve_llm.service.text.prompt import Prompts, load_tokenizer
 from tests.support.checkpoints.families import disturb
-from tests.support.engine import job
+from tests.support.engine import finish, job, tokens_of
 from tests.support.tiny import BOS, CHAT_TEMPLATE, EOS, tiny_tokenizer
 
 _TILE_TOKENS = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
@@ -156,3 +157,29 @@ class Reference:
         self._model.model.rope_deltas = None
         logprobs = self._model(input_ids=ids, **inputs).logits[0, :-1].log_softmax(-1)
         return prompt, logprobs.gather(1, ids[0, 1:, None])[:, 0].tolist()
+
+
+FIRST, SECOND, TALL = picture(), picture(seed=1), picture(17, 60, seed=2)
+QUESTION = "say one two three of this fox and the world, and say hello"
+CHATS = [[FIRST, QUESTION], ["hello", TALL, "and", SECOND, FIRST, QUESTION], [QUESTION], [SECOND, QUESTION]]
+
+
+def run(engine, *jobs):
+    for each in jobs:
+        engine.submit([each])
+    outputs = finish(engine)
+    assert [output.error for output in outputs if output.error] == []
+    return outputs
+
+
+def start_of(outputs, job_id):
+    return next(output.start for output in outputs if output.id == job_id)
+
+
+def assert_as_transformers(reference, parts, given, outputs, tolerance=2e-4):
+    reply = tokens_of(outputs, given.id)
+    scored = [*(start_of(outputs, given.id).prompt or ()), *reply]
+    prompt, logprobs = reference.logprobs(parts, [token.id for token in reply])
+    assert given.prompt == prompt
+    assert len(reply) == given.sampling.max_tokens
+    assert [token.logprob for token in scored] == pytest.approx(logprobs[-len(scored) :], abs=tolerance)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from kserve_llm.errors import InvalidRequest, excerpt
+from kserve_llm.service.images.marks import MARK
 from kserve_llm.service.request import Chat, Message, Tool
 from kserve_llm.service.text.control import ControlTokens, Escaper, unescape
 from kserve_llm.service.text.formats.base import ReplyFormat
@@ -61,7 +62,7 @@ class ChatTemplate:
                 return self._continued(chat, plan, controls.escaper)
             return self._render(chat, plan, controls.escaper)
         except Exception as error:  # a template's own checks, or its surprise at a value
-            message = f"were refused by the chat template: {excerpt(unescape(str(error)), 300)}"
+            message = f"were refused by the chat template: {excerpt(unescape(str(error)).replace(MARK, ''), 300)}"
             raise InvalidRequest(message, field="messages") from None
 
     def _continued(self, chat: Chat, plan: ToolPlan | None, escaper: Escaper) -> str:

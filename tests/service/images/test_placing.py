@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from kserve_llm.errors import InvalidRequest
+from kserve_llm.service.images.marks import MARK
 from kserve_llm.service.request import Chat, Message, ToolCall
 from kserve_llm.storage.images.processors import read_image_processor
 from tests.support.images import Jobs, chat_of, picture, save_seeing_model
@@ -53,6 +54,13 @@ def test_truncation_drops_whole_images_and_never_a_part_of_one(jobs):
 def test_a_template_that_does_not_write_an_image_is_refused(seeing_model):
     with pytest.raises(InvalidRequest, match="the chat template does not write"):
         jobs_for(seeing_model, chat_template=CHAT_TEMPLATE).encode(chat_of([picture()]))
+
+
+def test_a_templates_error_does_not_give_the_mark_away(seeing_model):
+    template = "{{ raise_exception(messages | string) if 'image' in messages | string }}" + CHAT_TEMPLATE
+    with pytest.raises(InvalidRequest, match="refused by the chat template") as refusal:
+        jobs_for(seeing_model, chat_template=template).encode(chat_of([picture()]))
+    assert MARK not in str(refusal.value)
 
 
 def test_qwens_own_template_takes_a_tools_image(seeing_model):
