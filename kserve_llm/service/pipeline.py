@@ -13,6 +13,7 @@ from kserve_llm.service.images.reader import ImageReader
 from kserve_llm.service.request import Chat, Prompt
 from kserve_llm.service.text.prompt import Prompts
 from kserve_llm.system.threads import Pool
+from kserve_llm.tenant import CALLER
 
 T = TypeVar("T")
 _LARGE_PROMPT = 32 * 1024  # characters
@@ -42,7 +43,7 @@ class TextPipeline:
             raise InvalidRequest(f"take the adapter's chat template too much {limit}", field="messages") from None
 
     async def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
-        (prompt,), images = await self.images.read([prompt])
+        (prompt,), images = await self.images.read([prompt], CALLER.get().salted(None))
         return (await self.run([prompt], lambda: self.prompts.encode(prompt, add_special_tokens, None, images))).ids
 
     async def token_spans(self, text: str, add_special_tokens: bool | None = None) -> list[tuple[int, int, int]]:

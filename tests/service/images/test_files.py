@@ -3,6 +3,7 @@
 import base64
 import random
 import urllib.parse
+import zlib
 
 import numpy as np
 import pytest
@@ -85,6 +86,27 @@ async def test_limits_are_checked_before_anything_is_decoded(read, monkeypatch, 
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("an image was decoded"))
     with pytest.raises(InvalidRequest, match=words):
         await read(*urls, **settings)
+
+
+def png_ending_with(kind, data, count=1):
+    chunk = len(data).to_bytes(4) + kind + data + zlib.crc32(kind + data).to_bytes(4)
+    return PNG[:-12] + chunk * count + PNG[-12:]
+
+
+SLOW_TO_WALK = {
+    "JPEG padding": lambda: JPEG[:2] + b"\xff" * 2**17 + JPEG[2:],
+    "PNG chunks": lambda: png_ending_with(b"abCd", b"", 2**15),
+    "JPEG EXIF": lambda: JPEG[:2] + (b"\xff\xe1\xff\xffExif" + bytes(65529)) * 5 + JPEG[2:],
+    "PNG EXIF": lambda: png_ending_with(b"eXIf", bytes(2**18 + 1)),
+    "PNG text EXIF": lambda: png_ending_with(b"tEXt", b"Raw profile type exif\0" + b"0" * (2**18 + 1)),
+    "WebP EXIF": lambda: file_of(PICTURE, "WEBP", exif=bytes(2**18 + 1)),
+}
+
+
+@pytest.mark.parametrize("name", SLOW_TO_WALK)
+async def test_a_file_that_would_keep_pillow_busy_in_python_is_refused(read, name):
+    with pytest.raises(InvalidRequest, match="at most 262144 bytes of EXIF" if "EXIF" in name else "65536 pieces"):
+        await read(data_url(SLOW_TO_WALK[name]()))
 
 
 async def test_what_is_just_within_the_limits_is_read(read):
