@@ -202,6 +202,25 @@ def held_tokens(groups: tuple[CacheGroup, ...], blocks: int, length: int, step_t
 
 
 @dataclass(frozen=True, slots=True)
+class Forecast:
+    """How a model would run, from its config and its files' headers."""
+
+    architecture: str
+    task: Task
+    path: str  # fused, or general where a trial at start-up decides between packed and fallback
+    device: str
+    ranks: int
+    dtype: str
+    quantization: str | None
+    weight_bytes: int
+    max_model_len: int
+    vocab_size: int = 0
+    eos_token_ids: frozenset[int] = frozenset()
+    cache_bytes: int = 0  # these two are known only for the fused decoder
+    cache_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class ModelInfo:
     """What was loaded, and how it runs."""
 

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 
+from kserve_llm.config import Config
 from kserve_llm.errors import StartupError
 from kserve_llm.host.flags import CommandLine, normalized, parse
 from kserve_llm.host.logs import configure_logging
@@ -49,15 +50,30 @@ def serve(line: CommandLine) -> None:
         last_resort.start()
 
 
+def check(line: CommandLine) -> None:
+    from kserve_llm.service.check import check
+
+    for note in line.notes:
+        logger.info("%s", note)
+    try:
+        lines = check(Config(**line.settings))
+    except StartupError as error:
+        sys.exit(f"{line.name} would not start here: {error}")
+    print(f"{line.name} would start here", *(f"  {heading:8} {text}" for heading, text in lines.items()), sep="\n")
+
+
 # Each takes MODEL and the same flags. With no command, as a runtime starts it, the program serves.
-_COMMANDS: dict[str, Callable[[CommandLine], None]] = {"serve": serve}
+_COMMANDS: dict[str, Callable[[CommandLine], None]] = {"serve": serve, "check": check}
 
 
 def main() -> None:
-    for early in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(early, lambda *_: os._exit(0))  # nothing has started yet
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # the engine's process never uses gRPC
     command = _COMMANDS.get(sys.argv[1]) if sys.argv[1:] else None
+    for early in (
+        signal.SIGTERM,
+        signal.SIGINT,
+    ):  # nothing has started yet, but a check that is cut short has not passed
+        signal.signal(early, lambda *_: os._exit(1 if command is check else 0))
     try:
         words = shlex.split(os.path.expandvars(os.environ.get(_MORE_WORDS, "")))
     except ValueError:

@@ -60,7 +60,7 @@ def build_parser() -> argparse.ArgumentParser:
     from kserve.model_server import parser as kserve_parser
 
     more = "The flags of KServe's Hugging Face runtime and of vLLM are taken too: see docs/migrating.md."
-    usage = "%(prog)s serve MODEL [options]"
+    usage = "%(prog)s serve MODEL [options]\n       %(prog)s check MODEL [options], to see how it would run"
     parser = _Parser("kserve-llm", usage, epilog=more, parents=[kserve_parser], allow_abbrev=False)
     parser.set_defaults(model_name=None)
     group = parser.add_argument_group("kserve-llm")

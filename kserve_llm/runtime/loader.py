@@ -10,11 +10,12 @@ import torch
 
 from kserve_llm.config import EngineConfig
 from kserve_llm.errors import StartupError, is_out_of_memory
+from kserve_llm.kernels.reference import Kernels
 from kserve_llm.kernels.sampling import sampler_bytes
 from kserve_llm.kernels.select import select_kernels
 from kserve_llm.kernels.weight import FORMATS, Format
 from kserve_llm.models import config as model_config
-from kserve_llm.models.fused.decoder import Decoder, fused_bytes
+from kserve_llm.models.fused.decoder import Decoder, fused_bytes, fused_cache
 from kserve_llm.models.fused.families import Architecture
 from kserve_llm.models.fused.reader import LayerReader
 from kserve_llm.models.fused.rope import NotFused
@@ -23,7 +24,7 @@ from kserve_llm.models.images.tower import IMAGE_TOKENS, Tower, load_tower
 from kserve_llm.models.network import Network
 from kserve_llm.models.ranks import Rank
 from kserve_llm.models.task import choose_task
-from kserve_llm.models.weights.checkpoint import RandomWeights
+from kserve_llm.models.weights.checkpoint import RandomWeights, Shapes
 from kserve_llm.models.weights.schemes import scheme_of
 from kserve_llm.models.weights.select import open_checkpoint
 from kserve_llm.runtime import draft, sizing
@@ -35,7 +36,7 @@ from kserve_llm.storage.gguf import is_gguf
 from kserve_llm.storage.model import fetch_model, one_line
 from kserve_llm.storage.tokenizer import tokenizer_eos_ids
 from kserve_llm.system.hardware import cpu_count, format_size
-from kserve_llm.types import BLOCK_SIZE, ModelInfo, Task
+from kserve_llm.types import Forecast, ModelInfo, Task, held_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -83,10 +84,43 @@ class Loader:
         self._tower: Tower | None = None
         self._image_tokens = config.max_image_tokens or IMAGE_TOKENS[self.device.type]
         if rank.index == 0:  # before any rank has taken its share
-            spare = sizing.spare_memory(config, self.device, rank)
-            spare -= self._draft._weight_bytes(self._draft._format) if self._draft else 0
-            sizing.check_weights_fit(self._weight_bytes, self._format, spare, self.device)
+            sizing.check_weights_fit(self._weight_bytes, self._format, self._spare_for_weights(), self.device)
         self._kernels = select_kernels(config.kernels, self.device, self._dtype, config.batch_invariant)
+
+    def forecast(self) -> Forecast:
+        """On a GPU the real cache is smaller, by what a step is measured to need."""
+        config, rank, length = self.config, self.rank, self._encoder_len or self._limits.max_model_len
+        weight_bytes, cache_bytes, cache_tokens = self._weight_bytes(self._format), 0, 0
+        if self._architecture:
+            reader = LayerReader(self._architecture, Shapes([]), Kernels(torch.device("meta"), self._dtype), rank)
+            itemsize = 1 if config.kv_cache_dtype == "fp8" else self._dtype.itemsize
+            groups, state_bytes = fused_cache(reader, 0 if self._in_a_pair else length, itemsize)
+            needs = sizing.Needs(groups, groups[0].token_bytes, state_bytes)
+            spare = self._spare_for_weights() - weight_bytes
+            memory = sizing.divide_memory(config, self._limits, spare, needs, self.device)
+            length, cache_bytes = memory.max_model_len, memory.cache_bytes(needs.token_bytes, state_bytes)
+            cache_tokens = held_tokens(groups, memory.blocks, length, self._limits.max_num_batched_tokens)
+        elif not weight_bytes and not config.random_weights:
+            raise StartupError(f"transformers cannot build {config.source} as a language model")
+        return Forecast(
+            architecture=model_config.architecture_name(self._hf_config),
+            task=self._task,
+            path="fused" if self._architecture else config.model_path.replace("auto", "general"),
+            device=str(self.device),
+            ranks=rank.count,
+            dtype=str(self._dtype).removeprefix("torch."),
+            quantization=self._quantization(),
+            weight_bytes=weight_bytes * rank.count,
+            max_model_len=length,
+            vocab_size=self._hf_config.get_text_config().vocab_size,
+            eos_token_ids=self._eos_token_ids,
+            cache_bytes=cache_bytes * rank.count,
+            cache_tokens=cache_tokens,
+        )
+
+    def _spare_for_weights(self) -> int:
+        draft_bytes = self._draft._weight_bytes(self._draft._format) if self._draft else 0
+        return sizing.spare_memory(self.config, self.device, self.rank) - draft_bytes
 
     def read_network(self) -> Network:
         if self._draft is not None:
@@ -144,7 +178,7 @@ class Loader:
         stepper = self._stepper(network, adapters, memory.blocks, memory.max_model_len, memory.state_rows)
         stepper.start_capturing(rank)
         switch = network.rope_switch
-        cache_bytes = memory.blocks * BLOCK_SIZE * _token_bytes(network) + memory.state_rows * network.state_bytes
+        cache_bytes = memory.cache_bytes(_token_bytes(network), network.state_bytes)
         info = ModelInfo(
             folder=str(self.folder),
             architecture=model_config.architecture_name(self._hf_config),

@@ -1,6 +1,7 @@
 """Load an embedder or a classifier. Whatever can be refused is refused before the weights are read."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,22 +26,48 @@ from kserve_llm.runtime.device import choose_device, choose_dtype
 from kserve_llm.storage.model import read_json
 from kserve_llm.storage.sentence import SentenceConfig, read_sentence_config
 from kserve_llm.system.hardware import cpu_count, format_size
-from kserve_llm.types import BLOCK_SIZE, ModelInfo, Task
+from kserve_llm.types import BLOCK_SIZE, Forecast, ModelInfo, Task
 
 logger = logging.getLogger(__name__)
 _TEXTS = 8192  # a text that waits holds only its tokens, so there is room for several full requests
 
 
-def load_pooling(folder: Path, hf_config: Any, task: Task, config: EngineConfig) -> tuple[PoolingModel, ModelInfo]:
+def _plan(folder: Path, hf_config: Any, task: Task, config: EngineConfig) -> tuple[torch.device, str, torch.dtype, int]:
+    """The device, the path, and the weights' type and bytes."""
     _check_settings(task, config)
-    device, threads, name = choose_device(config, Rank()), config.threads or cpu_count(), architecture_name(hf_config)
-    torch.set_num_threads(threads)
+    device = choose_device(config, Rank())
     path = _choose_path(hf_config, config, device)
-    sentence, limits = read_sentence_config(folder), sizing.choose_limits(config, hf_config, device)
     checkpoint, format = open_checkpoint(folder, hf_config, config), FORMATS[config.quantize]
     dtype = choose_dtype(config, hf_config, checkpoint.dtype, device, fused=True)
     size = checkpoint.file_bytes * dtype.itemsize // (checkpoint.dtype or dtype).itemsize
     sizing.check_weights_fit(lambda _: size, format, sizing.spare_memory(config, device, Rank()), device)
+    return device, path, dtype, size
+
+
+def forecast_pooling(folder: Path, hf_config: Any, task: Task, config: EngineConfig) -> Forecast:
+    device, path, dtype, size = _plan(folder, hf_config, task, config)
+    name, limit = architecture_name(hf_config), sizing.choose_limits(config, hf_config, device).max_model_len
+    with loading_errors(name), torch.device("meta"):
+        kind, made_up = _auto_class(hf_config, task, config), replace(config, random_weights=True)
+        network = read_whole(kind, folder, hf_config, made_up, torch.device("meta"), dtype)
+    return Forecast(
+        architecture=name,
+        task=task,
+        path=path.replace("auto", "general"),
+        device=str(device),
+        ranks=1,
+        dtype=str(dtype).removeprefix("torch."),
+        quantization=config.quantize,
+        weight_bytes=size or sum(weight.nbytes for weight in network.parameters()),
+        max_model_len=_longest_text(folder, network, read_sentence_config(folder), limit, config),
+    )
+
+
+def load_pooling(folder: Path, hf_config: Any, task: Task, config: EngineConfig) -> tuple[PoolingModel, ModelInfo]:
+    device, path, dtype, size = _plan(folder, hf_config, task, config)
+    threads, name, format = config.threads or cpu_count(), architecture_name(hf_config), FORMATS[config.quantize]
+    torch.set_num_threads(threads)
+    sentence, limits = read_sentence_config(folder), sizing.choose_limits(config, hf_config, device)
     logger.info("Loading %s for %s, about %s, on %s", name, task, format_size(size), device)
     kernels = None
     if needs_kernels(device, format):

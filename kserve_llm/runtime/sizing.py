@@ -54,6 +54,9 @@ class Memory(NamedTuple):
     adapter_memory: int
     state_rows: int = 0
 
+    def cache_bytes(self, token_bytes: int, state_bytes: int) -> int:
+        return self.blocks * BLOCK_SIZE * token_bytes + self.state_rows * state_bytes
+
 
 def choose_limits(config: EngineConfig, hf_config: Any, device: torch.device) -> Limits:
     context = _context_length(hf_config.get_text_config())

@@ -107,16 +107,22 @@ def read_header(path: str | Path, vocabulary: bool = False) -> Header:
     return first
 
 
+def parse_header(path: Path, stream: BinaryIO, vocabulary: bool = False) -> Header:
+    """One file's header. The stream is read no further."""
+    try:
+        return _Parser(path, stream).header(vocabulary)
+    except ValueError as error:
+        raise StartupError(f"{path} {error}") from None
+
+
 def _read_file(path: Path, vocabulary: bool) -> Header:
     try:
         with path.open("rb") as stream:
-            return _Parser(path, stream).header(vocabulary)
+            return parse_header(path, stream, vocabulary)
     except FileNotFoundError:
         raise StartupError(f"the weights are incomplete: {path} is missing") from None
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise StartupError(f"{path} {error}") from None
 
 
 class _Parser:

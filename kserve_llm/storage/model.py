@@ -6,7 +6,8 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 from kserve_llm.config import EngineConfig
 from kserve_llm.errors import StartupError
 from kserve_llm.storage.gguf import choose_gguf, gguf_models, is_gguf, split_names
+from kserve_llm.storage.hollow import save_hollow
 from kserve_llm.storage.text import decode, is_plain_utf8, json_object
 
 _SAFE, _PICKLED = "model.safetensors", "pytorch_model.bin"
@@ -37,15 +39,20 @@ def _is_linked(path: str) -> bool:
     return os.path.lexists(path) or any(map(os.path.islink, Path(path).parents))
 
 
-def fetch_model(config: EngineConfig) -> Path:
-    """The model's folder, or its GGUF file, downloaded first if need be. Of a split model, it is the first file."""
+def fetch_model(config: EngineConfig, hollow: bool = False) -> Path:
+    """The model's folder, or its GGUF file, downloaded first if need be. Of a split model, it is the first file.
+
+    With `hollow`, weights that would have to be downloaded are stood in for by their headers.
+    """
     source = config.source
     folder = Path(source).expanduser()
     try:
         if "://" in source:
+            if hollow and not source.startswith("file://"):
+                raise StartupError("a model in a bucket cannot be checked: copy it, even without weights, to a folder")
             folder = _from_storage(source)
         elif config.model_id and not folder.exists() and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
-            folder = _from_cache(config) or _from_hub(config)
+            folder = _from_cache(config) or _from_hub(config, hollow)
             if config.tokenizer_revision and not is_gguf(folder):
                 folder = _with_other_tokenizer(folder, config)
         if is_gguf(folder):
@@ -84,6 +91,12 @@ def weight_files(folder: Path, allow_pickle: bool) -> list[Path]:
                     raise StartupError(f"the weights are incomplete: {file} is missing")
             return files
     raise StartupError(f"{folder} has no weights: expected {_SAFE} or {_SAFE}{_INDEX}")
+
+
+def has_weights(folder: Path) -> bool:
+    return is_gguf(folder) or any(
+        (folder / shard).is_file() for name in (_SAFE, _PICKLED) for shard in _shards(folder, name)
+    )
 
 
 def one_line(error: BaseException, limit: int = 300) -> str:
@@ -175,7 +188,7 @@ def _cached_gguf(config: EngineConfig) -> Path | None:
     return folder / chosen if all((folder / file).is_file() for file in split_names(chosen)) else None
 
 
-def _from_hub(config: EngineConfig) -> Path:
+def _from_hub(config: EngineConfig, hollow: bool = False) -> Path:
     from huggingface_hub import errors, list_repo_files, snapshot_download
 
     name, revision = config.source, config.model_revision
@@ -183,10 +196,24 @@ def _from_hub(config: EngineConfig) -> Path:
     def download(files: list[str]) -> Path:
         return Path(snapshot_download(name, revision=revision, allow_patterns=[*map(glob.escape, files)]))
 
+    def download_weights(files: list[str], beside: Iterable[Path] = ()) -> Path:
+        if not hollow:
+            return download(files)
+        mirror = _scratch_folder()
+        for file in beside:
+            if file.name not in files:
+                (mirror / file.name).symlink_to(file)
+        if outside := [file for file in files if file not in listed]:
+            raise StartupError(f"the weights are incomplete: {name} has no {outside[0]}")
+        readable = [file for file in files if not file.endswith(".bin")]  # a pickle has no header
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda file: save_hollow(name, revision, file, mirror / file), readable))
+        return mirror
+
     try:
         listed = list_repo_files(name, revision=revision)
         if gguf := _gguf_to_serve(listed, config):
-            return download(split_names(gguf)) / gguf
+            return download_weights(split_names(gguf)) / gguf
         code = [file for file in listed if config.trust_remote_code and re.fullmatch(r"[^/]+\.py", file)]
         # The small files come first, so that complete weights mean a complete download.
         folder = download([*filter(_SMALL_FILE.fullmatch, listed), *filter(_MODULE_FILE.fullmatch, listed), *code])
@@ -195,7 +222,7 @@ def _from_hub(config: EngineConfig) -> Path:
             return folder
         if weights == _PICKLED and not config.allow_pickle:
             raise _pickle_refused(name)
-        return download([weights] if weights in listed else _shards(folder, weights))
+        return download_weights([weights] if weights in listed else _shards(folder, weights), folder.iterdir())
     except StartupError:
         raise
     except errors.GatedRepoError:

@@ -179,6 +179,8 @@ def test_a_server_starts_with_all_the_arguments_that_can_go_together(tiny_model,
     words += ["--grpc_port", free_port(), "--kv-cache-memory-bytes=16M", "--api-key", SECRET]
     words += [*shlex.split(f"{TUNED} {TOOLS} {THINKING} {SCRIPT}"), *SMALL, *speculating(tiny_model)]
     words += ["--disable_special_tokens", "--backend=huggingface", "--disable_lower_case", "--return_token_type_ids"]
+    words += ["--max_length=512", "--disable_log_requests", "--max_log_len=9", "--predictor_protocol=v2"]
+    words += ["--lora-modules", json.dumps({"name": "sample", "path": str(adapter), "base_model_name": "base"})]
     words += [*controllers_adapters(adapter), "--otlp-traces-endpoint", endpoint, "--collect-detailed-traces", "all"]
     # The model is linked late, as the sidecar of an oci:// model does.
     env = {"VLLM_ADDITIONAL_ARGS": SAMPLES, "MODEL_INIT_MODE": "async", "OTEL_BSP_SCHEDULE_DELAY": "200"}
@@ -192,7 +194,7 @@ def test_a_server_starts_with_all_the_arguments_that_can_go_together(tiny_model,
             body, headers = {"model": model, "prompt": "hi", "max_tokens": 3}, {"authorization": f"Bearer {key}"}
             return httpx.post(f"{server.url}/openai/v1/completions", json=body, headers=headers, timeout=120)
 
-        for name in ("llm", f"{PUBLISHED}llm", "service", "sql", f"{PUBLISHED}sql"):
+        for name in ("llm", f"{PUBLISHED}llm", "service", "sample", "sql", f"{PUBLISHED}sql"):
             assert complete(name).status_code == 200
         assert complete("llm", "wrong").status_code == 401
         assert server.metric('vllm:prompt_tokens_total{model_name="llm"') > 0

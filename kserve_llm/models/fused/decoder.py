@@ -40,6 +40,24 @@ def fused_bytes(sizer: Sizer) -> int:
     return sizer.embedding_and_head() + parts + LayerEnds.weight_bytes(sizer)
 
 
+def fused_cache(reader: LayerReader, longest: int, itemsize: int) -> tuple[tuple[CacheGroup, ...], int]:
+    """The cache groups and a recurrent state's bytes, from the mixers alone."""
+    mixers = [PARTS[own[0]](reader, index) for index, own in enumerate(reader.model.parts)]
+    return _paged(mixers, longest)[0].groups(itemsize), _state_bytes(mixers)
+
+
+def _paged(mixers: list[Part], longest: int) -> tuple[Paging, dict[PagedMixer, int]]:
+    """The cache's layout, and each paged mixer's place among the layers that have a cache."""
+    paged = {index: part for index, part in enumerate(mixers) if isinstance(part, PagedMixer)}
+    owners = [index for index, part in paged.items() if part.source is None]
+    places = {part: owners.index(index if part.source is None else part.source) for index, part in paged.items()}
+    return Paging([paged[index].past for index in owners], longest), places
+
+
+def _state_bytes(parts: list[Part]) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for part in parts for shape, dtype in part.state_shapes)
+
+
 class Decoder(Network):
     """A stack of layers, each a mixer and a feed-forward that add their results to the residual."""
 
@@ -62,15 +80,8 @@ class Decoder(Network):
             self._output_norms += [reader.norm(f"layers.{index}.{name}") for name in family.output_norms]
         self._input_norms.append(reader.norm(family.final_norm) / model.logit_divisor)  # the head's
         self._ends = LayerEnds(reader) if family.layer_ends else None
-        paged = {index: part for index, part in enumerate(self._parts[::2]) if isinstance(part, PagedMixer)}
-        owners = [index for index, part in paged.items() if part.source is None]
-        self._paging = Paging([paged[index].past for index in owners], longest)
-        # Each of them, and its place among the layers that have a cache.
-        self._attentions = {
-            part: owners.index(index if part.source is None else part.source) for index, part in paged.items()
-        }
-        shapes = (each for part in self._parts for each in part.state_shapes)
-        self.state_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes)
+        self._paging, self._attentions = _paged(self._parts[::2], longest)
+        self.state_bytes = _state_bytes(self._parts)
 
         self.targets, self.weight_bytes = reader.targets, reader.nbytes
         self.vocab_size, self.hidden_size = model.vocab_size, model.hidden_size

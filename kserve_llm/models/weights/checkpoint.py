@@ -150,6 +150,13 @@ class RandomWeights(Checkpoint):
         return tensor.uniform_(-0.035, 0.035, generator=generator)
 
 
+class Shapes(Checkpoint):
+    """Tensors that have no values, and take no memory."""
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        return torch.empty(shape, device="meta")
+
+
 def _not_declared(name: str) -> StartupError:
     return StartupError(f"{name} is quantized, but config.json has no quantization_config")
 

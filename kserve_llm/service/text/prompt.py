@@ -24,7 +24,7 @@ from kserve_llm.service.text.template import ChatTemplate
 from kserve_llm.service.text.vocabulary import Vocabulary
 from kserve_llm.storage.text import text_or_file
 from kserve_llm.storage.tokenizer import read_tokenizer
-from kserve_llm.types import Image, ModelInfo
+from kserve_llm.types import Forecast, Image, ModelInfo
 
 logger = logging.getLogger(__name__)
 _UNMEANT = re.compile(r"[^\S\n]+$|(?<=\n)\n+\Z|\A```\w*", re.MULTILINE)  # what editing and pasting leave
@@ -66,7 +66,9 @@ def _read_template(setting: str) -> str:
 class Prompts:
     """All that belongs to one tokenizer: its vocabulary, end tokens, chat template and reply format."""
 
-    def __init__(self, tokenizer: Any, config: Config, info: ModelInfo, vocabulary: Vocabulary | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, config: Config, info: ModelInfo | Forecast, vocabulary: Vocabulary | None = None
+    ) -> None:
         self.tokenizer, self._config, self._info = tokenizer, config, info
         own_end = tokenizer.eos_token_id
         self.eos_token_ids = info.eos_token_ids | ({own_end} if own_end in range(info.vocab_size) else set())
