@@ -221,7 +221,8 @@ class Architecture:
         self.heads: int = config.num_attention_heads
         self.depth: int = config.num_hidden_layers
         self.layer_heads = [family.heads(config, index) for index in range(self.depth)]
-        self.kv_heads, self.head_dim = self.layer_heads[0][:2]  # most families have the same in every layer
+        first = self.layer_heads[0]  # most families have the same in every layer
+        self.kv_heads, self.head_dim = first.count, first.width
         self.norm_eps: float = self.setting(family.norm_eps)
         if any(own.width % 2 or self.heads % own.count for own in self.layer_heads):
             raise NotFused("the heads are of an odd width, or do not share KV heads evenly")
