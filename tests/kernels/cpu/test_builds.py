@@ -30,7 +30,7 @@ def compile_library(compiler, name, flags, folder):
 
 
 def run_kernel_tests(name, build, **variables):
-    tests = [HERE / f"test_{part}.py" for part in ("ops", "groups", "experts", "encoder", "binding")]
+    tests = [HERE / f"test_{part}.py" for part in ("ops", "groups", "experts", "encoder", "recurrent", "binding")]
     environment = os.environ | {BUILDS_VARIABLE: f"{name}={build}"} | variables
     subprocess.run([sys.executable, "-m", "pytest", "-qsx", *tests], cwd=ROOT, env=environment, check=True)
 

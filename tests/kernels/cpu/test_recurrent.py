@@ -4,15 +4,15 @@ import pytest
 import torch
 
 from kserve_llm.kernels.check import compare
-from kserve_llm.kernels.select import select_kernels
 from tests.gpu.recurrent_checks import Layer, random_trial, the_bits_hold_in_any_chunks_and_crowd
+from tests.kernels.cpu.kit import each_backend, load
+
+pytestmark = each_backend
 
 
-@pytest.fixture(scope="module")
-def kernels():
-    kernels = select_kernels("auto", torch.device("cpu"), torch.float32)
-    assert kernels.name != "reference"
-    return kernels
+@pytest.fixture
+def kernels(name):
+    return load(name, torch.float32)
 
 
 @pytest.mark.parametrize("operation", ["convolve", "scan"])
