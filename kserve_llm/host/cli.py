@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from kserve_llm.config import Config
 from kserve_llm.errors import StartupError
-from kserve_llm.host.flags import CommandLine, normalized, parse
+from kserve_llm.host.flags import CommandLine, for_kserve, normalized, parse
 from kserve_llm.host.logs import configure_logging
 
 logger = logging.getLogger(__name__)
@@ -51,8 +51,11 @@ def serve(line: CommandLine) -> None:
 
 
 def check(line: CommandLine) -> None:
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
     from kserve_llm.service.check import check
 
+    disable_progress_bars()  # the files are small, and the bars would bury the answer
     for note in line.notes:
         logger.info("%s", note)
     try:
@@ -81,13 +84,8 @@ def main() -> None:
     typed = sys.argv[2 if command else 1 :]
     model = typed[:1] if typed and not typed[0].startswith("-") else []  # or a list among `words` would take it
     words = normalized([*model, *words, *typed[len(model) :]])
-    # Importing kserve reads its own flags from sys.argv. Its error for an ambiguous one would show `=value` too.
-    sys.argv[1:] = [part for word in words for part in _apart(word)]
+    sys.argv[1:] = for_kserve(words)  # importing kserve reads its own flags from there
     line = parse(words, takes_model=command is not None)
     if line.flags.configure_logging and not line.flags.log_config_file:
         configure_logging(bool(line.flags.log_json))
     (command or serve)(line)
-
-
-def _apart(word: str) -> list[str]:
-    return word.split("=", 1) if word.startswith("--") and "=-" not in word else [word]

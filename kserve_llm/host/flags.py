@@ -104,6 +104,13 @@ def normalized(words: Sequence[str]) -> list[str]:
     return [re.sub(r"^(--[\w-]+)(?:\s*$|(=|\s+))", respelled, word) for word in words]
 
 
+def for_kserve(words: Sequence[str]) -> list[str]:
+    """What KServe's own parser may see. It reads `--config` as short for a flag of its own, and shows `=value`."""
+    others = {_spelling(name) for row in foreign.ROWS for name in row.names.split()}
+    apart = (word.split("=", 1) if word.startswith("--") and "=-" not in word else [word] for word in words)
+    return [part for parts in apart if parts[0].partition("=")[0] not in others for part in parts]
+
+
 def parse(words: Sequence[str], takes_model: bool = True) -> CommandLine:
     """`words` are normalized. A mistake exits, with a line that never repeats what may be a secret."""
     parser = build_parser()
@@ -133,6 +140,10 @@ def parse(words: Sequence[str], takes_model: bool = True) -> CommandLine:
 
 def _describe_unknown(words: list[str], parser: argparse.ArgumentParser) -> str:
     names = [match[0] for word in words if (match := re.match(r"--[\w-]{1,64}", word))]
+    if dotted := [match[1] for word in words if (match := re.match(r"(--[\w-]{1,64})\.\w", word))]:
+        return f"{dotted[0]} cannot be given key by key, after a dot: give it one JSON object"
+    if not names and words[0].lower() in ("true", "false"):
+        return f"a switch takes no value, so leave out the word {words[0]}"
     if not names:
         return "a word follows no flag that takes it; to name a model, write `kserve-llm serve MODEL`"
     close = difflib.get_close_matches(names[0], parser._option_string_actions, 1, 0.8)

@@ -154,6 +154,18 @@ def _speculative_config(flags: argparse.Namespace, text: str) -> str | None:
     return _speculative_model(flags, model)
 
 
+def _media_limits(flags: argparse.Namespace, text: str) -> str | None:
+    """It is `{"image": 2}` or `{"image": {"count": 2}}`, and was once `image=2,video=0`."""
+    limits = _json(text, dict) if text.lstrip().startswith("{") else dict(re.findall(r"(\w+)=(\w*)", text))
+    if not limits:
+        raise ValueError('takes JSON such as {"image": 2}')
+    images = limits.get("image")
+    if (count := images.get("count") if isinstance(images, dict) else images) is None:
+        return "it gives no count of images, and no other media is served"
+    flags.max_images = _count(str(count))
+    return None
+
+
 def _lets_task(**tasks: str | None) -> Effect:
     """None stands for a value that leaves the task to the checkpoint."""
 
@@ -190,6 +202,9 @@ ROWS = (
     _Row("--allowed-origins", _sets("cors_origins", lambda text: [*map(str, _json(text, list))])),
     _Row("--enable-log-outputs", _sets("log_text", lambda _: True), 0),
     _Row("--no-trust-remote-code", _sets("trust_remote_code", lambda _: False), 0),
+    _Row("--limit-mm-per-prompt", _media_limits),
+    _Row("--language-model-only", _sets("max_images", lambda _: 0), 0),
+    _Row("--allowed-media-domains", _sets("allow_image_hosts", list), "+"),
     _Row("--api-key", _api_keys, "+"),
     _Row("--hf-token", _exports("HF_TOKEN")),
     _Row("--download-dir", _exports("HF_HUB_CACHE")),
@@ -230,7 +245,8 @@ ROWS = (
         "--distributed-executor-backend --guided-decoding-backend --structured-outputs-config --attention-backend "
         "--max-seq-len-to-capture --max-cudagraph-capture-size --num-scheduler-steps --scheduling-policy --lora-dtype "
         "--max-num-partial-prefills --long-prefill-token-threshold --max-parallel-loading-workers --api-server-count "
-        "--ngram-prompt-lookup-max --ngram-prompt-lookup-min --mm-processor-cache-gb --safetensors-load-strategy",
+        "--ngram-prompt-lookup-max --ngram-prompt-lookup-min --mm-processor-cache-gb --safetensors-load-strategy "
+        "--mm-encoder-tp-mode --mamba-cache-mode --num-gpu-blocks-override --optimization-level -O --all2all-backend",
         _TUNING,
     ),
     _Row("--cuda-graph-sizes --cudagraph-capture-sizes", _TUNING, "+"),
@@ -247,6 +263,10 @@ ROWS = (
     _refused("--default-chat-template-kwargs", "set them in --chat_template, or send chat_template_kwargs"),
     _refused("--enable-force-include-usage", "a request asks for that with stream_options.include_usage"),
     _refused("--ssl-ca-certs --ssl-cert-reqs", "check clients' certificates in a proxy, or use --api_key_file"),
+    _refused("--enable-ssl-refresh", "the certificate is read once, so restart the pods when it changes"),
+    _refused("--mm-processor-kwargs", "--max_image_tokens sets the size that images are scaled to"),
+    _refused("--allowed-local-media-path", "a request cannot name a file, so send the image as a data: URL"),
+    _refused("--pooler-config --override-pooler-config", "change modules.json in a copy of the model's folder"),
     _refused("--middleware --tool-parser-plugin", "put an LLMModel in a ModelServer of your own"),
     _refused("--root-path", "have the proxy strip its prefix"),
     _refused("--config", "give each setting as a flag"),

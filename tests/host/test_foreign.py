@@ -15,7 +15,7 @@ import pytest
 
 from kserve_llm.config import Config
 from kserve_llm.host import foreign
-from kserve_llm.host.flags import build_parser, normalized, parse
+from kserve_llm.host.flags import build_parser, for_kserve, normalized, parse
 from tests.kubernetes.programs import running
 from tests.support.server import Server, free_port, wait_for
 from tests.support.shared import ROOT
@@ -103,6 +103,10 @@ def read(words):
         ("--quantization awq --load-format dummy", {"random_weights": True}, "--quantization"),
         ("--enforce-eager org/m --revision v2", {"model_id": "org/m", "model_revision": "v2"}, "--enforce-eager"),
         (["--allowed-origins", '["https://app.example"]'], {"cors_origins": ["https://app.example"]}, ""),
+        (["--limit-mm-per-prompt", '{"image": {"count": 2}, "video": 0}'], {"max_images": 2}, ""),
+        ("--limit-mm-per-prompt image=3,video=0 -O3", {"max_images": 3}, "-O"),
+        ("--limit-mm-per-prompt video=0 --language-model-only", {"max_images": 0}, "--limit-mm-per-prompt"),
+        ("--allowed-media-domains a.example", {"allow_image_hosts": ["a.example"]}, ""),
         ("--model_id ours --model theirs", {"model_id": "ours"}, "--model_id"),
     ],
 )
@@ -132,6 +136,9 @@ def test_the_runtimes_port_holds():
         ("--pipeline-parallel-size 2", "--pipeline-parallel-size is not supported: .*--tensor_parallel_size"),
         (["--kv-transfer-config", f'{{"password": "{SECRET}"}}'], "--kv-transfer-config is not supported: .*replicas"),
         (["--kv-events-config {}"], "--kv-events-config is not supported: .*prefix-cache-scorer"),
+        ("--enable-ssl-refresh", "--enable-ssl-refresh is not supported: .*restart"),
+        (f"--speculative-config.model {SECRET}", "--speculative-config cannot be given key by key"),
+        ("org/m --enforce-eager True", "a switch takes no value"),
         ("--kv-cache-dtype fp8_e5m2", "--kv_cache_dtype: invalid choice"),
         (["--lora-modules", f'{{"name": "{SECRET}"}}'], "--lora_modules: takes name=path"),
         (f"--api-keys {SECRET} --token={SECRET}", r"arguments: --api_keys --token \(is it --api_key\?\)"),
@@ -150,6 +157,15 @@ def test_a_refusal_is_one_line_that_names_the_flag_and_no_value(words, message, 
     (line,) = capsys.readouterr().err.splitlines()
     assert re.search(message, line)
     assert SECRET not in line
+
+
+def test_kserves_own_parser_takes_none_of_their_flags_for_one_of_its_own():
+    from kserve.model_server import parser
+
+    for name in (name for row in foreign.ROWS for name in row.names.split()):
+        for words in ([name, "a"], [f"{name}=a"]):
+            assert parser.parse_known_args(for_kserve(normalized(words)))[0] == parser.parse_args([])
+    assert parser.parse_args(for_kserve(normalized(["--grpc-port=9"]))).grpc_port == 9
 
 
 def test_the_manual_has_their_flags_and_the_help_does_not():
