@@ -25,6 +25,7 @@ _LOADING = asyncio.Lock()
 _WRAP = "or a kserve.Model of your own that awaits this one's `predict`"
 _SKIPPED_HOOKS = {
     "preprocess": f"to change prompts, use `chat_template`, middleware on KServe's app, {_WRAP}",
+    "predict": f"to change what is generated, use `logits_processors`, middleware on KServe's app, {_WRAP}",
     "postprocess": f"to change replies, use `logits_processors`, middleware on KServe's app, {_WRAP}",
 }
 

@@ -31,6 +31,12 @@ async def own_check(request, call_next):
     return Response(status_code=418) if "x-refuse" in request.headers else await call_next(request)
 
 class Habit(LLMModel):
+    async def preprocess(self, payload, headers=None):
+        return payload
+
+    async def predict(self, payload, headers=None, response_headers=None):
+        return await super().predict(payload)
+
     def postprocess(self, result, headers=None):
         return result
 
@@ -65,8 +71,10 @@ async def test_the_model_mounts_itself_and_leaves_the_others_their_routes(tiny_m
             for name in ("tiny", "second")
         ]
         assert [reply["model_name"] for reply in replies] == ["tiny", "second"]
-        (warning,) = [line for line in server.log().splitlines() if "routes do not call" in line]
-        assert "Habit.postprocess: to change replies, use `logits_processors`" in warning
+        first, second, third = [line for line in server.log().splitlines() if "routes do not call" in line]
+        assert "Habit.preprocess: to change prompts, use `chat_template`" in first
+        assert "Habit.predict: to change what is generated" in second
+        assert "Habit.postprocess: to change replies, use `logits_processors`" in third
         assert client.post("/generate", json={"inputs": "a"}, headers={"x-refuse": "1"}).status_code == 418
         assert client.get("/v1/models").json()["models"] == ["tiny", "second", "relay"]
         assert client.get("/v1/models/relay").json() == client.get("/v2/models/relay/ready").json()
