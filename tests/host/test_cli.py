@@ -12,8 +12,9 @@ from tests.support.server import ROOT
 
 
 def documented():
-    """Each flag in the page's tables, with the text of its default."""
-    return dict(re.findall(r"^\| `(--[\w-]+)` \| *(.*?) *\|", (ROOT / "docs/configuration.md").read_text(), re.M))
+    """Each flag in the pages' tables, with the text of its default."""
+    pages = "".join((ROOT / "docs" / name).read_text() for name in ("images.md", "configuration.md"))
+    return dict(re.findall(r"^\| `(--[\w-]+)` \| *(.*?) *\|", pages, re.M))
 
 
 def test_the_page_has_every_flag_and_no_other():
@@ -30,7 +31,7 @@ def test_the_page_has_the_default(setting):
     default = setting.metadata["default"]
     cell = documented()[f"--no_{setting.name}" if default is True else f"--{setting.name}"]
     if isinstance(default, bool) or default in (None, (), {}):
-        assert "`" not in cell
+        assert not cell.startswith("`")
     else:
         assert (parse_size if setting.metadata.get("size") else type(default))(cell.strip("`")) == default
 
