@@ -94,6 +94,11 @@ class EngineConfig:
         return self.model_id or self.model_dir
 
     @property
+    def shown_source(self) -> str:
+        """For messages: an address without its password or its query, which may hold a signature."""
+        return re.sub(r"(?<=://)[^/]*@|\?.*", "", self.source) if "://" in self.source else self.source
+
+    @property
     def serves_adapters(self) -> bool:
         return bool(self.adapter_dir or self.lora_modules or self.allow_hub_adapters or self.enable_adapter_routes)
 

@@ -67,6 +67,9 @@ class Loader:
         self._limits = sizing.choose_limits(config, self._hf_config, self.device)
         self._encoder_len = self._limits.max_model_len if self._task is Task.TEXT2TEXT else None
         if self._encoder_len:  # the prompt and the reply each have a context of their own
+            from kserve_llm.models.hf.seq2seq import check_seq2seq
+
+            check_seq2seq(self._hf_config, config)
             self._limits = self._limits._replace(max_model_len=2 * self._encoder_len)
         if is_draft and self._architecture and not open_checkpoint(self.folder, self._hf_config, config).quantization:
             self.config = config = draft.made_cheaper(config)
@@ -100,12 +103,13 @@ class Loader:
             memory = sizing.divide_memory(config, self._limits, spare, needs, self.device)
             length, cache_bytes = memory.max_model_len, memory.cache_bytes(needs.token_bytes, state_bytes)
             cache_tokens = held_tokens(groups, memory.blocks, length, self._limits.max_num_batched_tokens)
-        elif not weight_bytes and not config.random_weights:
+        elif not (weight_bytes or self._encoder_len or self._stored_quantization):  # those two are sized by their files
             raise StartupError(f"transformers cannot build {config.source} as a language model")
+        general = "fallback" if self._encoder_len else config.model_path.replace("auto", "general")
         return Forecast(
             architecture=model_config.architecture_name(self._hf_config),
             task=self._task,
-            path="fused" if self._architecture else config.model_path.replace("auto", "general"),
+            path="fused" if self._architecture else general,
             device=str(self.device),
             ranks=rank.count,
             dtype=str(self._dtype).removeprefix("torch."),

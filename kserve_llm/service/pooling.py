@@ -71,10 +71,12 @@ class Pooler:
 
     def __init__(self, prompts: Prompts, config: Config, info: ModelInfo) -> None:
         if not prompts.tokenizer.is_fast:
-            raise StartupError(f"{config.source} needs a tokenizer.json to be served for {info.task}")
+            raise StartupError(f"{config.shown_source} needs a tokenizer.json to be served for {info.task}")
         for flag in ("generation_defaults", "chat_template"):
             if getattr(config, flag):
-                raise StartupError(f"--{flag} is for text generation, but the task of {config.source} is {info.task}")
+                raise StartupError(
+                    f"--{flag} is for text generation, but the task of {config.shown_source} is {info.task}"
+                )
         self._prompts, self._tokenizer = prompts, prompts.tokenizer.backend_tokenizer
         self._config, self._info, self._sentence = config, info, read_sentence_config(Path(info.folder))
         self._frames = {kind: _Frame(self._tokenizer, *kind) for kind in product((False, True), repeat=2)}

@@ -26,7 +26,16 @@ _MODULE_FILE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)")  # of se
 _TOKENIZER_FILE = re.compile(
     r"tokenizer.*|.*vocab.*|merges.txt|.*tokens(_map)?.json|chat_template.*|.+\.(model|tiktoken)"
 )
-_HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+)|/(.+\.gguf))")  # as other servers name one
+_REPOSITORY = r"(?P<model_id>\w[\w.-]*/\w[\w.-]*)"
+# How a hub model is written for KServe, in a browser, and for llama.cpp, Ollama or vLLM. Each group is a setting.
+_HUB_SPELLINGS = (
+    rf"hf://{_REPOSITORY}(?::(?P<model_revision>[\w./-]+))?",
+    rf"https://huggingface\.co/{_REPOSITORY}(?:/tree/(?P<model_revision>[\w.-]+))?/?",
+    rf"https://huggingface\.co/{_REPOSITORY}/(?:blob|resolve)/(?P<model_revision>[\w.-]+)/(?P<gguf_file>.+\.gguf)",
+    rf"(?:hf\.co/)?{_REPOSITORY}/(?P<gguf_file>.+\.gguf)",
+    rf"(?:hf\.co/)?{_REPOSITORY}:(?P<gguf_file>[\w.-]+)",
+    rf"hf\.co/{_REPOSITORY}",
+)
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken")
 
 
@@ -44,12 +53,13 @@ def fetch_model(config: EngineConfig, hollow: bool = False) -> Path:
 
     With `hollow`, weights that would have to be downloaded are stood in for by their headers.
     """
+    config = _with_plain_hub_name(config)
     source = config.source
     folder = Path(source).expanduser()
     try:
         if "://" in source:
             if hollow and not source.startswith("file://"):
-                raise StartupError("a model in a bucket cannot be checked: copy it, even without weights, to a folder")
+                raise StartupError("only a folder or a hub model can be checked: copy its small files to a folder")
             folder = _from_storage(source)
         elif config.model_id and not folder.exists() and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
             folder = _from_cache(config) or _from_hub(config, hollow)
@@ -58,9 +68,6 @@ def fetch_model(config: EngineConfig, hollow: bool = False) -> Path:
         if is_gguf(folder):
             return _whole_gguf(choose_gguf(split_names(str(folder.absolute()))[:1], config.gguf_file, source))
         if not folder.is_dir():
-            if named := _HUB_FILE.fullmatch(source):
-                flags = f"--model_id {named[1]} --gguf_file {named[2] or named[3]}"
-                raise StartupError(f"{source} is not a folder or a GGUF file: for a file on the hub, give {flags}")
             raise StartupError(f"{source} is not a folder or a GGUF file: give --model_id one of those, or a hub name")
         if gguf := _gguf_to_serve(_files_in(folder), config):
             return _whole_gguf(folder.absolute() / gguf)
@@ -68,7 +75,7 @@ def fetch_model(config: EngineConfig, hollow: bool = False) -> Path:
     except OSError as error:
         in_sidecar = isinstance(error, PermissionError) and os.environ.get("MODEL_INIT_MODE") == "async"
         advice = "; an oci:// model can be read only with its sidecar's user and group" if in_sidecar else ""
-        raise StartupError(f"cannot read {source}: {one_line(error)}{advice}") from None
+        raise StartupError(f"cannot read {config.shown_source}: {one_line(error)}{advice}") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -103,6 +110,19 @@ def one_line(error: BaseException, limit: int = 300) -> str:
     return " ".join(str(error).split())[:limit] or type(error).__name__
 
 
+def _with_plain_hub_name(config: EngineConfig) -> EngineConfig:
+    """A name in a folder of this machine is a path, even where the file is missing."""
+    source = config.model_id or ""
+    named = next(filter(None, (re.fullmatch(spelling, source) for spelling in _HUB_SPELLINGS)), None)
+    if named is None or os.path.exists(source) or os.path.isdir(os.path.dirname(source)):
+        return config
+    settings: dict[str, Any] = {name: value for name, value in named.groupdict().items() if value}
+    for name, value in settings.items():
+        if name != "model_id" and getattr(config, name) not in (None, value):
+            raise StartupError(f"{source} names {value}, but --{name} is {getattr(config, name)}")
+    return replace(config, **settings)
+
+
 def _whole_gguf(first: str | Path) -> Path:
     """A split model is known by its first part, which need not be the one that was found."""
     for part in split_names(str(first)):
@@ -119,7 +139,7 @@ def _files_in(folder: Path) -> list[str]:
 
 def _gguf_to_serve(files: Collection[str], config: EngineConfig) -> str | None:
     """None stands for transformers' format, which comes first unless --gguf_file is given."""
-    source, models = _shown(config.source), gguf_models(files)
+    source, models = config.shown_source, gguf_models(files)
     complete = "config.json" in files and (config.random_weights or any(name in files for name in _WEIGHTS))
     if config.gguf_file or (models and not complete):
         return choose_gguf(models, config.gguf_file, source)
@@ -131,11 +151,6 @@ def _gguf_to_serve(files: Collection[str], config: EngineConfig) -> str | None:
             raise StartupError(f"{source} holds LoRA adapters: serve their base model, and give it to --adapter_dir")
         raise StartupError(f"{source} has no config.json and no GGUF file, so it is not a model")
     return None
-
-
-def _shown(source: str) -> str:
-    """An address without its query, which may hold a signature."""
-    return source.partition("?")[0] if "://" in source else source
 
 
 def _shards(folder: Path, name: str) -> list[str]:

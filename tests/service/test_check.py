@@ -45,7 +45,8 @@ def test_a_config_and_a_tokenizer_are_enough(tiny_model, tmp_path):
         ([SMOL], 0, ["LlamaForCausalLM", "fused", "256.5 MiB", "8,192 tokens", "format"]),
         (["openai-community/gpt2"], 0, ["transformers' own code", "1,024 tokens", "no chat template"]),
         (["sentence-transformers/all-MiniLM-L6-v2"], 0, ["text_embedding", "256 tokens"]),
-        (["google/flan-t5-small"], 0, ["text2text_generation", "512 tokens"]),
+        (["hf://google/flan-t5-small"], 0, ["text2text_generation", "path     fallback", "512 tokens"]),
+        (["openai/whisper-tiny"], 1, ["would not start here", "not one from text to text"]),
         (["dslim/bert-base-NER"], 1, ["would not start here", "token_classification"]),
         ([SMOL, "--kv-cache-size=1000Ti"], 1, ["would not start here: --kv_cache_size is"]),
     ],
@@ -57,4 +58,5 @@ def test_the_command_downloads_no_weights(words, status, said, tmp_path, monkeyp
     )
     answer = done.stderr if status else done.stdout
     assert (done.returncode, [text for text in said if text in answer]) == (status, said), done.stdout + done.stderr
+    assert "Fetching" not in done.stderr
     assert sum(file.lstat().st_size for file in tmp_path.rglob("*")) < 16 * 2**20

@@ -24,6 +24,11 @@ def test_a_model_beside_an_adapters_config_is_a_model(tiny_model, adapter, tmp_p
     assert fetch_model(EngineConfig(model_id=str(tmp_path))) == tmp_path
 
 
+def test_no_message_has_the_secrets_of_an_address():
+    config = EngineConfig(model_id="https://user:hunter2@host.example/a@b/model.zip?signature=hunter2")
+    assert config.shown_source == "https://host.example/a@b/model.zip"
+
+
 def test_only_a_sidecars_link_is_waited_for(tmp_path, monkeypatch):
     link = tmp_path / "models"
     configs = [EngineConfig(model_dir=str(link)), EngineConfig(model_id=f"{link}/a.gguf"), EngineConfig(model_id="a/b")]

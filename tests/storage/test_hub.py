@@ -155,6 +155,23 @@ def test_only_the_chosen_gguf_is_downloaded_and_only_once(hub):
     assert (Path(safetensors) / "2.safetensors").is_file()
 
 
+def test_a_hub_model_may_be_named_as_for_other_servers(hub):
+    parts = {"model_id": "org/many-GGUF", "gguf_file": "Q8_0"}
+    spellings = {
+        "hf://org/good": {"model_id": "org/good"},
+        f"hf://org/good:{OLDER}": {"model_id": "org/good", "model_revision": OLDER},
+        "https://huggingface.co/org/good/tree/main": {"model_id": "org/good"},
+        f"https://huggingface.co/org/many-GGUF/blob/main/{SPLIT_GGUF[0]}": parts,
+        f"org/many-GGUF/{SPLIT_GGUF[0]}": parts,
+        "org/many-GGUF:Q8_0": parts,
+        "hf.co/org/many-GGUF:q8_0": parts,
+        "hf.co/org/one-GGUF": {"model_id": "org/one-GGUF"},
+    }
+    found = hub.fetch(*({"model_id": name} for name in spellings), *spellings.values())
+    assert found[: len(spellings)] == found[len(spellings) :]
+    assert all(map(os.path.exists, found))
+
+
 def test_each_failure_is_one_line(hub):
     cases = {
         "neither a folder nor a model on the hub": {"model_id": "org/typo"},
@@ -164,6 +181,8 @@ def test_each_failure_is_one_line(hub):
         "has no config.json": {"model_id": "org/empty"},
         "a name or a type: Q8_0/m-00001-of-00002.gguf, m.Q4_K_S.gguf, m[1]": {"model_id": "org/many-GGUF"},
         "org/good has no GGUF file": {"model_id": "org/good", "gguf_file": "Q4_0"},
+        "names Q8_0, but --gguf_file is Q4_K_S": {"model_id": "org/many-GGUF:Q8_0", "gguf_file": "Q4_K_S"},
+        "tests/storage/typo.gguf is not a folder": {"model_id": "tests/storage/typo.gguf"},
         "./org/good is not a folder": {"model_id": "./org/good"},
     }
     for message, line in zip(cases, hub.fetch(*cases.values()), strict=True):

@@ -122,18 +122,21 @@ class EncoderDecoder(Network):
         return torch.tensor([tokens], device=self._device)
 
 
-def load_seq2seq(folder: Path, hf_config: Any, config: EngineConfig, kernels: Kernels, format: Format) -> Network:
+def check_seq2seq(hf_config: Any, config: EngineConfig) -> None:
     name = architecture_name(hf_config)
     if type(hf_config) not in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING and not config.trust_remote_code:
         raise StartupError(f"{name} is an encoder-decoder model, but not one from text to text")
     if config.serves_adapters or config.model_path == "packed":
         what = "adapters" if config.serves_adapters else "--model_path packed"
         raise StartupError(f"{name} is an encoder-decoder model, which cannot be served with {what}")
+
+
+def load_seq2seq(folder: Path, hf_config: Any, config: EngineConfig, kernels: Kernels, format: Format) -> Network:
     stated = {key: value for key, value in read_json(folder / "config.json").items() if value is not None}
     opening = _opening(settings := stated | read_generation_config(folder))
     if unused := [key for key, neutral in _NOT_APPLIED.items() if settings.get(key) not in (None, neutral)]:
         logger.warning("Replies may differ from transformers', as these are not applied: %s", ", ".join(unused))
-    with loading_errors(name), torch.no_grad():
+    with loading_errors(architecture_name(hf_config)), torch.no_grad():
         model = read_whole(AutoModelForSeq2SeqLM, folder, hf_config, config, kernels.device, kernels.dtype)
         return EncoderDecoder(model, opening, kernels, format)
 

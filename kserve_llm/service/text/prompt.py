@@ -50,7 +50,7 @@ class Encoded:
 
 
 def load_tokenizer(folder: str, config: Config) -> Any:
-    return read_tokenizer(folder, config.trust_remote_code, config.source)
+    return read_tokenizer(folder, config.trust_remote_code, config.shown_source)
 
 
 def _read_template(setting: str) -> str:
