@@ -9,7 +9,7 @@ constexpr Size ROW_BLOCK = 96;  // rows that stay in the second-level cache whil
 constexpr Size TOTALS_BYTES = ROW_BLOCK * 4 * STRIP * sizeof(float);  // an item has at most 4 strips
 
 // In any format, a prepared row takes at most so many bytes for each input, once those are padded to whole steps.
-constexpr Size INPUT_BYTES = 5, INPUT_STEP = 512;
+constexpr Size INPUT_BYTES = 5, INPUT_STEP = 1024;
 
 // The rows of one item: whole tiles, shared out evenly.
 template <class Format>
