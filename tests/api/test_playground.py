@@ -335,13 +335,21 @@ def test_thinking_and_tool_calls_are_shown_and_answered(scripted_page):
 
 
 @pytest.mark.slow
-def test_a_pasted_image_goes_to_a_model_that_can_see(visit, page, tmp_path):
+def test_a_pasted_image_goes_to_a_model_that_can_see_once_it_has_loaded(visit, page, tmp_path):
     url = data_url(picture())
     paste(page, url)
     assert page.locator(".error").text_content() == "This model cannot see images."
-    save_seeing_model(tmp_path, "qwen3_vl")
-    with serve(tmp_path, "--kv_cache_size", "16Mi", env={"KSERVE_LLM_API_KEYS": KEY}) as server:
+    save_seeing_model(tmp_path / "model", "qwen3_vl")
+    env = {"KSERVE_LLM_API_KEYS": KEY, "MODEL_INIT_MODE": "async"}  # it loads once the link is there
+    with serve(tmp_path / "link", "--kv_cache_size", "16Mi", env=env, wait=False) as server:
+        wait_for(lambda: server.answers("/v2/health/live"), "the port")
         page = signed_in(visit(server))
+        send(page, "hello")
+        assert "loading" in page.locator(".error").text_content()
+        paste(page, url)
+        page.locator(".error", has_text="Paste the image again").wait_for()
+        (tmp_path / "link").symlink_to(tmp_path / "model")
+        wait_for(lambda: server.answers("/v2/health/ready"), "readiness", seconds=400)
         paste(page, url)
         page.locator("#pictures img[src]").wait_for()
         send(page, "hello")

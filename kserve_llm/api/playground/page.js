@@ -2,7 +2,8 @@
 const views = { chat: { log: $("chat-log"), turns: [] }, complete: { log: $("complete-log"), turns: [] } };
 let view = views.chat, cards = [], running = null;
 
-const canSee = () => view === views.chat && cards.find(({ id }) => id === $("model").value)?.input_modalities.includes("image");
+const card = () => cards.find(({ id }) => id === $("model").value); // it says little until its model is ready
+const canSee = () => view === views.chat && card()?.input_modalities?.includes("image");
 
 function showError(error) {
   if (error.name === "AbortError") return;
@@ -14,8 +15,8 @@ function clearErrors() {
   for (const error of document.querySelectorAll(".error")) error.remove();
 }
 
-async function listModels() {
-  const chosen = $("model").value, { data } = await (await call("v1/models")).json();
+async function listModels(signal) {
+  const chosen = $("model").value, { data } = await (await call("v1/models", { signal })).json();
   const option = ({ id, parent }) => new Option(parent ? `${id} (adapter)` : id, id, false, id === chosen);
   cards = data.filter(({ id, root }) => id === root);
   $("model").replaceChildren(...cards.map(option));
@@ -86,7 +87,7 @@ async function send() {
   clearErrors();
   refresh();
   try {
-    if (!cards.length) await listModels();
+    if (!card()?.ready) await listModels(running.signal);
     await converse(view, running.signal);
   } catch (error) {
     showError(error);
@@ -135,11 +136,13 @@ async function copyCurl() {
   setTimeout(() => { $("copy").textContent = "Copy as curl"; }, 1500);
 }
 
-function paste(event) {
+async function paste(event) {
   const files = [...event.clipboardData.files].filter(({ type }) => type.startsWith("image/"));
   // Cells of a spreadsheet come as text and as a picture, and the text is what is meant.
   if (!files.length || event.clipboardData.types.includes("text/plain")) return;
-  if (!canSee()) return showError(new Error(view === views.chat ? "This model cannot see images." : "Only a chat takes images."));
+  if (!card()?.ready) await listModels();
+  if (!card().ready) throw new Error("The model is not ready. Paste the image again when it has loaded.");
+  if (!canSee()) throw new Error(view === views.chat ? "This model cannot see images." : "Only a chat takes images.");
   for (const file of files) {
     const button = Object.assign(add($("pictures"), "button", ""), { type: "button", title: "Remove this image" });
     const image = Object.assign(add(button, "img", ""), { alt: "A pasted image" }), reader = new FileReader();
@@ -166,7 +169,7 @@ $("stop").onclick = firstClick(stop);
 $("prompt").onkeydown = (event) => {
   if (event.key === "Enter" && !event.shiftKey && !event.isComposing) { event.preventDefault(); send(); }
 };
-$("prompt").onpaste = paste;
+$("prompt").onpaste = (event) => { paste(event).catch(showError); };
 $("prompt").onfocus = hideCurl;
 $("clear").onclick = clear;
 $("copy").onclick = () => copyCurl().catch(showError);
