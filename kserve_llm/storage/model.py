@@ -2,6 +2,7 @@
 
 import atexit
 import glob
+import logging
 import os
 import re
 import shutil
@@ -17,12 +18,15 @@ from kserve_llm.errors import StartupError
 from kserve_llm.storage.gguf import choose_gguf, gguf_models, is_gguf, split_names
 from kserve_llm.storage.hollow import save_hollow
 from kserve_llm.storage.text import decode, is_plain_utf8, json_object
+from kserve_llm.types import TASK_NAMES, Task
 
+logger = logging.getLogger(__name__)
 _SAFE, _PICKLED = "model.safetensors", "pytorch_model.bin"
 _INDEX = ".index.json"
 _WEIGHTS = (_SAFE, _SAFE + _INDEX, _PICKLED, _PICKLED + _INDEX)
 _SMALL_FILE = re.compile(r"[^/]+\.(json|txt|model|tiktoken|jinja)|additional_chat_templates/[^/]+\.jinja")
 _MODULE_FILE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)")  # of sentence-transformers
+_HEADLESS = re.compile(r"(?!.*(LMHead|MTModel|EncoderDecoder)).*Model")
 _TOKENIZER_FILE = re.compile(
     r"tokenizer.*|.*vocab.*|merges.txt|.*tokens(_map)?.json|chat_template.*|.+\.(model|tiktoken)"
 )
@@ -170,7 +174,7 @@ def _pickle_refused(source: object) -> StartupError:
 
 
 def _from_cache(config: EngineConfig) -> Path | None:
-    """A complete earlier download. The hub is not asked, so that a start never waits on the network."""
+    """A complete earlier download. The hub is not asked for a newer one, so that a start does not wait on it."""
     from huggingface_hub import try_to_load_from_cache
 
     if config.gguf_file:
@@ -186,9 +190,28 @@ def _from_cache(config: EngineConfig) -> Path | None:
         return None
     if config.trust_remote_code and "auto_map" in read_json(Path(found)) and not any(folder.glob("*.py")):
         return None
-    if (folder / "modules.json").is_file() and not any(folder.glob("*/config.json")):
+    if not any(any(folder.glob(pattern)) for pattern in _VOCABULARIES):
         return None
-    return folder if any(any(folder.glob(pattern)) for pattern in _VOCABULARIES) else None
+    return None if _lacks_modules(folder, config) else folder
+
+
+def _lacks_modules(folder: Path, config: EngineConfig) -> bool:
+    """transformers caches an embedder without sentence-transformers' files, and it would then be pooled wrongly."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    name, commit, file = config.source, folder.name, folder / "modules.json"
+    headless = _HEADLESS.fullmatch(str((read_json(folder / "config.json").get("architectures") or [""])[0]))
+    embeds = headless if config.task == "auto" else TASK_NAMES[config.task] is Task.EMBEDDING
+    if embeds and try_to_load_from_cache(name, file.name, revision=commit) is None:
+        try:
+            hf_hub_download(name, file.name, revision=commit)
+        except errors.RemoteEntryNotFoundError:
+            pass  # the cache remembers that too, so the hub is asked only once
+        except Exception as error:  # the hub's HTTP library, and so its errors, differ between versions
+            logger.warning(
+                "The cache lacks the modules.json of %s, so its pooling may differ: %s", name, one_line(error)
+            )
+    return file.is_file() and b"Pooling" in file.read_bytes() and not any(folder.glob("*/config.json"))
 
 
 def _cached_gguf(config: EngineConfig) -> Path | None:

@@ -28,9 +28,13 @@ NEEDED = {
 }
 UNNEEDED = ["pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx", "onnx/config.json", "modeling.py"]
 SPLIT_GGUF = ["Q8_0/m-00001-of-00002.gguf", "Q8_0/m-00002-of-00002.gguf"]
+HEADLESS = NEEDED | {"config.json": b'{"architectures": ["BertModel"]}'}
+MODULES = {"modules.json": b'[{"type": "Pooling"}]', "1_Pooling/config.json": b"{}", "2_Dense/model.safetensors": b"d"}
 MODELS = {
+    "org/headless": HEADLESS,
+    "org/reranker": NEEDED | {"modules.json": b'[{"type": "Transformer"}]'},
     "org/good": NEEDED | {name: name.encode() for name in UNNEEDED},
-    "org/embedder": NEEDED | {"modules.json": b"[]", "1_Pooling/config.json": b"{}", "2_Dense/model.safetensors": b"d"},
+    "org/embedder": HEADLESS | MODULES,
     "org/gated": NEEDED,
     "org/pickled": {"config.json": b"{}", "pytorch_model.bin": b"pickle"},
     "org/empty": {"README.md": b"text"},
@@ -73,6 +77,8 @@ class Hub(BaseHTTPRequestHandler):
             self.reply(json.dumps({"id": f"{owner}/{name}", "sha": self.commit, "siblings": siblings}).encode())
         elif name == "gated":
             self.reply(b"{}", 403, "GatedRepo")
+        elif file not in files:
+            self.reply(b"{}", 404, "EntryNotFound")
         else:
             self.reply(files[file])
 
@@ -135,6 +141,18 @@ def test_an_embedder_comes_with_its_modules_and_a_tokenizer_from_its_own_revisio
     older = {name: NEEDED[name] + b" " for name in ("tokenizer.json", "chat_template.jinja")}
     assert {name: Path(folder, name).read_bytes() for name in MODELS["org/embedder"]} == MODELS["org/embedder"] | older
     assert "--tokenizer_revision" in error
+
+
+def test_an_embedder_that_transformers_cached_gets_its_modules(hub):
+    asked = [{"model_id": f"org/{name}"} for name in ("embedder", "headless", "reranker")]
+    folders = hub.fetch(*asked)
+    for name in MODULES:
+        Path(folders[0], name).unlink()
+    assert hub.fetch(*asked, HF_HUB_OFFLINE="1") == hub.fetch(*asked) == folders
+    assert {name: Path(folders[0], name).read_bytes() for name in MODULES} == MODULES
+    hub.paths.clear()
+    assert hub.fetch(*asked) == folders
+    assert not hub.paths
 
 
 def test_only_the_chosen_gguf_is_downloaded_and_only_once(hub):
