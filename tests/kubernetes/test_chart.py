@@ -47,6 +47,13 @@ def test_bad_values_are_refused(values, message):
     assert message in template("llm", values, fails=True)
 
 
+@pytest.mark.parametrize("values", [HUB, HUB | {"mode": "deployment"}, {"mode": "runtime"}])
+def test_an_upgrade_that_reuses_values_needs_none_of_the_later_ones(values):
+    """`helm upgrade --reuse-values` leaves out the new chart's defaults, as null does."""
+    later = "deploymentMode knative tenants podLabels podSecurityContext securityContext volumes volumeMounts"
+    assert render("llm", values | dict.fromkeys(later.split())) == render("llm", values)
+
+
 def test_the_schema_and_the_values_name_the_same_settings():
     schema = json.loads((CHART / "values.schema.json").read_text())["properties"]
     values = yaml.safe_load((CHART / "values.yaml").read_text())

@@ -13,8 +13,9 @@ import yaml
 
 from tests.kubernetes.programs import CHART, pod_of, program, render, run, running
 from tests.support.adapters import save_adapter
-from tests.support.server import Server, free_port, wait_for
+from tests.support.server import Server, free_port, serve, wait_for
 from tests.support.shared import ROOT
+from tests.support.tasks import save_model
 
 pytestmark = pytest.mark.slow
 SECRETS = {("keys", "API_KEYS"): "first,second\n", ("teams", "tenants.yaml"): "tenants: {red: {keys: third}}"}
@@ -125,6 +126,13 @@ def test_the_container_serves(mode, kind, tiny_model, tmp_path):
         main.send_signal(signal.SIGTERM)
         assert process.wait(120) == 0
     assert "Read-only file system" not in log.read_text()
+
+
+def test_helms_test_passes_for_a_model_that_does_not_generate(tmp_path):
+    save_model(tmp_path, "BertModel")
+    pod = render("llm", {"model": {"uri": "hf://org/embedder"}})["Pod"]["spec"]
+    with serve(tmp_path, name="llm") as server:
+        assert subprocess.check_output(sandboxed(pod, {}, URL=server.url)).startswith(b'{"predictions"')
 
 
 def test_a_model_is_read_through_a_sidecars_late_link(tiny_model, tmp_path):

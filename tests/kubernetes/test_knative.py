@@ -102,6 +102,7 @@ def test_a_value_that_needs_a_feature_names_it(values, features):
 
 
 MOUNTED = KNATIVE | {"volumeMounts": [{"name": "a", "mountPath": "/a"}]}
+READ_ONLY = {"claimName": "a", "readOnly": True}
 
 
 @pytest.mark.parametrize(
@@ -114,6 +115,11 @@ MOUNTED = KNATIVE | {"volumeMounts": [{"name": "a", "mountPath": "/a"}]}
         (KNATIVE | {"seconds": {"preStop": 30}}, "seconds.preStop needs deploymentMode=Standard"),
         (KNATIVE | {"seconds": {"request": 601}}, "max-revision-timeout-seconds"),
         (KNATIVE | {"ports": {"http": 8012}}, "which Knative's proxy has"),
+        (KNATIVE | {"podSecurityContext": {"fsGroupChangePolicy": "Always"}}, "fsGroupChangePolicy needs deploym"),
+        (KNATIVE | {"securityContext": {"privileged": True}}, "securityContext.privileged needs deploymentMode"),
+        (KNATIVE | {"extraEnv": [{"name": "PORT", "value": "1"}]}, "cannot set PORT, which Knative sets"),
+        (KNATIVE | {"volumeMounts": [{"name": "tmp", "mountPath": "/dev/shm/"}]}, "the runtime has one there"),
+        (MOUNTED | {"volumes": [{"name": "a", "persistentVolumeClaim": READ_ONLY}]}, "needs readOnly: true"),
         (KNATIVE | {"volumes": [{"name": "a", "emptyDir": {}}]}, "needs a mount of the volume a"),
         (MOUNTED | {"volumes": [{"name": "a", "secret": {"secretName": "a"}}]}, "needs readOnly: true"),
         (MOUNTED | {"volumes": [{"name": "a", "nfs": {"path": "/"}}]}, "is nfs, which needs deploymentMode=Standard"),

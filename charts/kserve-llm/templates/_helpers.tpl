@@ -87,7 +87,7 @@ sidecar no group, so this one names none either. Without a sidecar, user 1000 ge
 {{- if and .Values.apiKeys.secret .Values.apiKeys.asFile }}
 keys: {flag: api_key_file, secret: {{ quote .Values.apiKeys.secret }}, key: {{ quote .Values.apiKeys.key }}}
 {{- end }}
-{{- if .Values.tenants.secret }}
+{{- if (.Values.tenants).secret }}
 tenants: {flag: tenants_file, secret: {{ quote .Values.tenants.secret }}, key: {{ quote .Values.tenants.key }}}
 {{- end }}
 {{- end }}

@@ -10,7 +10,7 @@
 {{- $set := dict "replicas" (ne (int $v.replicas) 1) }}
 {{- range splitList " " "model.uri model.ggufFile model.quantize model.aliases draftModel.uri hfToken.secret apiKeys.secret tenants.secret gpu.count gpu.kernelCache adapters.uri adapters.preload adapters.allowHub adapters.routes logitsProcessors.configMap monitoring.alerts monitoring.dashboard" }}
 {{- $path := splitList "." . }}
-{{- $_ := set $set . (index $v (first $path) (last $path)) }}
+{{- $_ := set $set . (index (get $v (first $path) | default dict) (last $path)) }}
 {{- end }}
 {{- range splitList " " "tensorParallelSize extraArgs extraEnv envFrom serviceAccountName podAnnotations podLabels podSecurityContext priorityClassName runtimeClassName volumes volumeMounts nodeSelector tolerations affinity topologySpreadConstraints" }}
 {{- $_ := set $set . (index $v .) }}

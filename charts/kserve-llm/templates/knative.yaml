@@ -31,6 +31,24 @@
 {{- fail (print "ports." $name " cannot be " $port ", which Knative's proxy has") }}
 {{- end }}
 {{- end }}
+{{- $fields := dict "podSecurityContext" (omit ($v.podSecurityContext | default dict) "runAsUser" "runAsGroup" "runAsNonRoot" "fsGroup" "supplementalGroups" "seccompProfile") }}
+{{- $_ := set $fields "securityContext" (omit (include "kserve-llm.securityContext" . | fromYaml) "runAsUser" "runAsGroup" "runAsNonRoot" "capabilities" "readOnlyRootFilesystem" "allowPrivilegeEscalation" "seccompProfile") }}
+{{- range $parent, $refused := $fields }}
+{{- range $name, $value := $refused }}
+{{- if $value }}{{ fail (print $parent "." $name " needs deploymentMode=Standard: no feature of Knative allows it") }}{{ end }}
+{{- end }}
+{{- end }}
+{{- range $v.extraEnv }}
+{{- if has .name (list "PORT" "K_SERVICE" "K_CONFIGURATION" "K_REVISION") }}
+{{- fail (print "extraEnv cannot set " .name ", which Knative sets") }}
+{{- end }}
+{{- end }}
+{{- range $v.volumeMounts }}
+{{- /* KServe lets a mount take the place of the runtime's, and Knative refuses the volume that is then left over. */}}
+{{- if has (clean .mountPath) (list "/tmp" "/dev/shm") }}
+{{- fail (print "a mount of your own at " .mountPath " needs deploymentMode=Standard, as the runtime has one there") }}
+{{- end }}
+{{- end }}
 
 {{- /* From each feature that the pod needs to the value that needs it. */}}
 {{- $needs := dict }}
@@ -64,7 +82,8 @@
 {{- range $mounts }}
 {{- if eq .name $volume.name }}
 {{- $mounted = true }}
-{{- if not (or .readOnly (pick $volume "emptyDir" "persistentVolumeClaim" "ephemeral")) }}
+{{- $writable := and (pick $volume "emptyDir" "persistentVolumeClaim" "ephemeral") (not ($volume.persistentVolumeClaim).readOnly) }}
+{{- if not (or .readOnly $writable) }}
 {{- fail (print "Knative needs readOnly: true on each mount of " $what) }}
 {{- end }}
 {{- if .mountPropagation }}{{ $_ := set $needs "podspec-volumes-mount-propagation" $what }}{{ end }}

@@ -29,7 +29,7 @@ spec:
         - {name: URL, value: "http://{{ include "kserve-llm.service" . }}.{{ .Release.Namespace }}.svc"}
         {{- if .Values.apiKeys.secret }}
         {{- include "kserve-llm.secretEnv" (dict "name" "API_KEYS" "from" .Values.apiKeys) | nindent 8 }}
-        {{- else if .Values.tenants.secret }}
+        {{- else if (.Values.tenants).secret }}
         {{- include "kserve-llm.secretEnv" (dict "name" "TENANTS" "from" .Values.tenants) | nindent 8 }}
         {{- end }}
       command:
@@ -37,6 +37,7 @@ spec:
         - -c
         - |
           import os
+          import httpx
           from kserve_llm.client import Client
           from kserve_llm.service.tenants.file import parse_tenants
 
@@ -48,6 +49,12 @@ spec:
           {{- end }}
           if "TENANTS" in os.environ:
               keys = [*parse_tenants(os.environ["TENANTS"])]
-          client = Client(os.environ["URL"], {{ quote .Release.Name }}, api_key=keys[0] if keys else None)
-          print(repr(client.generate("The capital of France is", max_tokens=8, temperature=0).text))
+          url, name, key = os.environ["URL"], {{ quote .Release.Name }}, keys[0] if keys else None
+          http = httpx.Client(base_url=url, headers={"authorization": f"Bearer {key}"} if key else {}, timeout=600)
+          if http.get(f"/v2/models/{name}").raise_for_status().json()["outputs"][0]["name"] == "output-0":
+              # It embeds, reranks or classifies.
+              print(http.post(f"/v1/models/{name}:predict", json={"instances": ["Hello"]}).raise_for_status().text[:200])
+          else:
+              client = Client(url, name, api_key=key)
+              print(repr(client.generate("The capital of France is", max_tokens=8, temperature=0).text))
 {{- end }}
