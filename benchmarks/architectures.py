@@ -55,6 +55,7 @@ GEMMA = (  # Gemma-3-1B's attention, which is all that its cache depends on
     | {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256}
 )
 TOY = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 16}
+TOY_LAYERS = {"num_hidden_layers": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
 TIMED = ("single", "busy")
 SHORTER = 8  # the paths are compared on prompts and replies so many times shorter, since the general one is slow
 
@@ -127,7 +128,9 @@ def load(folder: str, path: str) -> Engine:
 
 def time_shape(name: str, toy: bool, limits: tuple[float, float]) -> None:
     shape, pick = SHAPES[name], random.Random(0)
-    settings = shape.settings | (TOY if toy else {}) | {"max_position_embeddings": 4096, "eos_token_id": None}
+    settings = (
+        shape.settings | (TOY | TOY_LAYERS if toy else {}) | {"max_position_embeddings": 4096, "eos_token_id": None}
+    )
     config = AutoConfig.for_model(**settings)
     limit, works = Limit(config, shape.state_bytes, *limits), [WORKLOADS[each] for each in TIMED]
     works = [shortened(work, 8) for work in works] if toy else works
@@ -135,14 +138,16 @@ def time_shape(name: str, toy: bool, limits: tuple[float, float]) -> None:
         config.save_pretrained(folder)
         engine = load(folder, "fused")
         print(f"\n{name}: {limit.parameters / 1e9:.2f}B parameters, on the {engine.info.kernels} kernels")
-        results = [run(engine, work, pick, limit) for work in works]
+        for workload, work in zip(TIMED, works, strict=True):
+            rate, share = run(engine, work, pick, limit)
+            print(f"{workload:8}{rate:.1f} tokens/s, {share:.0%} of the limit", flush=True)
         ours = [run(engine, shortened(work, SHORTER), pick)[0] for work in works]
         del engine
         engine = load(folder, shape.general_path)
-        general = [run(engine, shortened(work, SHORTER), pick)[0] for work in works]
-    print(f"{'':8}{'tokens/s':>10}{'of the limit':>14}   at 1/{SHORTER} of the length, against {shape.general_path}")
-    for workload, (rate, share), own, other in zip(TIMED, results, ours, general, strict=True):
-        print(f"{workload:8}{rate:>10.1f}{share:>14.0%}   {own:.1f} / {other:.1f} = {own / other:.2f} times", flush=True)
+        print(f"At 1/{SHORTER} of the length, against the {shape.general_path} path:")
+        for workload, work, own in zip(TIMED, works, ours, strict=True):
+            other, _ = run(engine, shortened(work, SHORTER), pick)
+            print(f"{workload:8}{own:.1f} / {other:.1f} tokens/s = {own / other:.2f} times", flush=True)
 
 
 def count_tokens() -> None:
