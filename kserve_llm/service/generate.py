@@ -181,7 +181,8 @@ class Service:
             if resolved and any(files.changes_tower for _, files, _ in resolved.members):
                 raise InvalidRequest("must hold no image: the adapter's vision weights are not applied", field="prompt")
             request = replace(request, prompts=marked)
-        prompts = await pipeline.run(marked, lambda: self._encode(pipeline.prompts, request, parameters, images))
+        texts = [*marked, *(each.layout.text for each in images)]
+        prompts = await pipeline.run(texts, lambda: self._encode(pipeline.prompts, request, parameters, images))
         samplings = [
             validate.sampling_for(parameters, request.parameters, len(prompt.ids), self.info, request.clamp_max_tokens)
             for prompt in (prompts[:1] if request.pooling else prompts)  # texts that are pooled share one

@@ -44,7 +44,8 @@ class TextPipeline:
 
     async def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
         (prompt,), images = await self.images.read([prompt], CALLER.get().salted(None))
-        return (await self.run([prompt], lambda: self.prompts.encode(prompt, add_special_tokens, None, images))).ids
+        texts = [prompt, *(each.layout.text for each in images)]
+        return (await self.run(texts, lambda: self.prompts.encode(prompt, add_special_tokens, None, images))).ids
 
     async def token_spans(self, text: str, add_special_tokens: bool | None = None) -> list[tuple[int, int, int]]:
         return await self.run([text], lambda: self.prompts.spans(text, add_special_tokens))

@@ -163,6 +163,14 @@ def test_a_corrupt_image_gets_a_400_in_every_dialect(server):
     assert "`inputs` holds an image that is corrupt" in reply.json()["error"]
 
 
+def test_tgis_inputs_may_hold_only_so_many_images(server):
+    def error(count):
+        return httpx.post(f"{server.url}/generate", json={"inputs": "![](data:)" * count}, timeout=60).json()["error"]
+
+    assert "(number 1 of 100) that must be in base64" in error(100)
+    assert error(101) == error(10**6) == "`inputs` must hold at most 100 images (--max_images)"
+
+
 def test_a_photo_larger_than_a_body_of_text_may_be_is_taken(server):
     photo = file_of(picture(1600, 1400), compress_level=0)
     assert len(data_url(photo)) > 8 * 2**20

@@ -40,7 +40,10 @@ _IMAGE = re.compile(r"!\[\]\(((?:data|https?):[^()]*+)\)")
 def _prompt(inputs: str, target: Target) -> str:
     """As in TGI, `![](url)` is an image for a model that takes them, and text for any other."""
     target.service.require_ready()
-    return _IMAGE.sub(lambda found: image_mark(found[1]), inputs) if target.service.info.image_tokens else inputs
+    if not target.service.info.image_tokens:
+        return inputs
+    most = target.service.config.max_images + 1  # enough to be refused: a body has room for millions
+    return _IMAGE.sub(lambda found: image_mark(found[1]), inputs, count=most)
 
 
 def _request(body: GenerateRequest, target: Target) -> Request:

@@ -4,7 +4,6 @@ import asyncio
 import base64
 import logging
 import re
-from urllib.parse import unquote_to_bytes
 
 import httpx
 
@@ -15,6 +14,8 @@ _SECONDS, _MAX_REDIRECTS, _MAX_URL_LENGTH = 20, 5, 16384
 _HEADERS = {"accept": "image/jpeg, image/png, image/webp, image/gif", "accept-encoding": "identity"}
 _HEADERS |= {"user-agent": "kserve-llm"}
 _HOST = re.compile(r"((\*\.)?[\w-]+(\.[\w-]+)*|\[[0-9a-f:.]+\])(:\d+)?", re.ASCII)
+# All that a URL escapes of base64. urllib's `unquote` takes 200 bytes for each percent sign, so gigabytes for a body.
+_ESCAPES = {form % ord(character): character for character in "+/= \r\n" for form in ("%%%02X", "%%%02x")}
 
 
 def is_data_url(url: str) -> bool:
@@ -39,8 +40,12 @@ class ImageFetcher:
         header, _, data = url.partition(",")
         if not header.rstrip().lower().endswith(";base64"):
             raise ValueError("must be in base64, as data:image/png;base64,...")
+        for escape, character in _ESCAPES.items() if "%" in data else ():
+            data = data.replace(escape, character)
+        if "%" in data:
+            raise ValueError("is corrupt: its base64 holds a stray %")
         try:  # some encoders leave out the padding, or use the alphabet for URLs
-            file = base64.b64decode(unquote_to_bytes(data) + b"==", altchars=b"-_")
+            file = base64.b64decode(data.encode() + b"==", altchars=b"-_")
         except ValueError:
             raise ValueError("is corrupt: its base64 is cut short") from None
         if len(file) > room:

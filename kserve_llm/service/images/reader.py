@@ -42,8 +42,7 @@ class ImageReader:
         if processor is None:
             raise InvalidRequest("must hold no image: this model takes only text", field=field)
         if count > config.max_images:
-            message = f"must hold at most {config.max_images} images (--max_images), got {count}"
-            raise InvalidRequest(message, field=field)
+            raise InvalidRequest(f"must hold at most {config.max_images} images (--max_images)", field=field)
 
         sources: list[str] = []
         prompts = [_rewritten(prompt, lambda text: _numbered(text, sources)) for prompt in prompts]

@@ -2,6 +2,7 @@
 
 import base64
 import random
+import tracemalloc
 import urllib.parse
 import zlib
 
@@ -9,7 +10,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile
 
+from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest
+from kserve_llm.service.images.fetch import ImageFetcher
 from kserve_llm.storage.images.files import decode_image
 from tests.support.images import data_url, file_of, picture
 
@@ -71,7 +74,7 @@ async def test_a_large_image_is_scaled_down_and_further_at_low_detail(read):
 @pytest.mark.parametrize(
     ("urls", "settings", "words"),
     [
-        ([data_url(PNG)] * 3, {"max_images": 2}, r"at most 2 images \(--max_images\), got 3"),
+        ([data_url(PNG)] * 3, {"max_images": 2}, r"at most 2 images \(--max_images\)"),
         ([data_url(PNG)] * 2, {"max_image_bytes": 2 * len(PNG) - 1}, "number 2 of 2.*--max_image_bytes"),
         ([data_url(picture(8, 8)), data_url(PNG)], {"max_image_pixels": 959}, "--max_image_pixels.*40 x 24"),
         ([data_url(picture(402, 2))], {}, "at most 200 times as long"),
@@ -79,6 +82,7 @@ async def test_a_large_image_is_scaled_down_and_further_at_low_detail(read):
         ([data_url(file_of(PICTURE, "TIFF"))], {}, "not a JPEG, PNG, WebP or GIF"),
         ([data_url(b"")], {}, "is corrupt"),
         (["data:image/png;base64,AAAAA"], {}, "base64 is cut short"),
+        (["data:image/png;base64,AA%A"], {}, "holds a stray %"),
         (["data:image/svg+xml,<svg/>"], {}, "must be in base64"),
     ],
 )
@@ -86,6 +90,18 @@ async def test_limits_are_checked_before_anything_is_decoded(read, monkeypatch, 
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("an image was decoded"))
     with pytest.raises(InvalidRequest, match=words):
         await read(*urls, **settings)
+
+
+@pytest.mark.parametrize("piece", ["%", "%2b"])
+def test_percent_signs_take_no_more_memory_than_other_text(piece):
+    fetcher, url = ImageFetcher(Config()), "data:image/png;base64," + piece * 2**18
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=r"stray %|--max_image_bytes"):
+            fetcher.read_data(url, 1)
+        assert tracemalloc.get_traced_memory()[1] < 4 * len(url)
+    finally:
+        tracemalloc.stop()
 
 
 def png_ending_with(kind, data, count=1):
