@@ -18,8 +18,10 @@ from kserve_llm.types import BLOCK_SIZE
 from tests.engine.test_isolation import exact_engine, random_job
 from tests.gpu.sampler_checks import assert_alike
 from tests.support.adapters import install, save_adapter
+from tests.support.checkpoints.families import save_family
 from tests.support.checkpoints.gguf_files import Source
 from tests.support.engine import finish, job, load_engine, tokens_of
+from tests.support.family_checks import assert_as_transformers, make_jobs
 from tests.support.pretend import pretend_gpu
 from tests.support.server import SMOL, serve
 from tests.support.tiny import save_tiny_model
@@ -101,6 +103,19 @@ def test_under_load_replies_are_unchanged_and_drafts_are_what_the_draft_model_sa
     alone = exact_engine(model, speculation=False, quantize="int8")
     expected = alone.generate([job(index, tokens, len(draft)) for index, (tokens, draft) in enumerate(guessed)])
     assert [draft for _, draft in guessed] == [[token.id for token in reply] for reply in expected]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run_ahead", [False, True])
+def test_a_hybrid_takes_back_a_draft_models_wrong_guesses(model, tmp_path, monkeypatch, run_ahead):
+    hybrid, jobs = save_family(tmp_path, "qwen3.5"), make_jobs(40)[:3]
+    engine = load_engine(hybrid, run_ahead, draft_model=model)
+    passes = watch_passes(engine, monkeypatch)
+    assert_as_transformers(hybrid, jobs, engine.generate(jobs))
+    stats = engine.stats()
+    assert (len(passes) > 0, stats.drafted_tokens > stats.accepted_draft_tokens, stats.used_blocks) == (True, True, 0)
+    with pytest.raises(StartupError, match="--draft_model: it has recurrent layers"):
+        load_engine(model, draft_model=hybrid)
 
 
 def test_a_long_prompt_is_read_a_piece_a_step_once_and_only_for_a_long_reply(model, monkeypatch):

@@ -2,9 +2,11 @@
 
 import contextlib
 import logging
+import re
 
 import pytest
 
+from benchmarks import architectures
 from kserve_llm.config import EngineConfig
 from kserve_llm.errors import StartupError
 from kserve_llm.models.ranks import Rank
@@ -100,3 +102,13 @@ def test_what_the_kernels_lack_is_left_to_transformers(tmp_path, caplog, setting
     with caplog.at_level(logging.INFO, "kserve_llm"):
         assert load(save_family(tmp_path, "granite4", **settings)).info.path == "fallback"
     assert reason in caplog.text
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_architectures_runs(monkeypatch, capsys):
+    monkeypatch.setattr(architectures, "measure_limits", lambda: (1.0, 1.0))
+    architectures.main(["--toy"])
+    printed = capsys.readouterr().out
+    *ratios, gemma = map(float, re.findall(r"([\d.]+) times", printed))
+    assert (len(re.findall(r"\d+% of the limit", printed)), len(ratios)) == (4, 4)
+    assert gemma >= 4  # it counts tokens, and times nothing
