@@ -27,7 +27,7 @@ FAMILIES = {  # each without what the format cannot say
     "qwen3-next": {"mlp_only_layers": []},
     "lfm2": {"conv_bias": False},
     "lfm2-moe": {"routed_scaling_factor": 1.0},
-    "granite4": {},
+    "granite4": {"num_experts_per_tok": 0},  # or llama-quantize aborts
     "granite4-moe": {"position_embedding_type": "nope", "mamba_proj_bias": False},
 }
 
@@ -61,13 +61,18 @@ def test_an_adapter_on_two_ranks_finds_the_heads_in_their_own_order(tmp_path, fa
 def test_a_mix_of_quantized_types(tmp_path, family, ranks):
     """A block of 256 inputs spans several heads, and the halves of a matrix have different types."""
     heads = {"linear_num_value_heads": 8} if family.startswith("qwen") else {}
-    source, file = converted(tmp_path, family, "f16", hidden_size=256, initializer_range=0.03, **heads)
-    other_types = ["--tensor-type", "attn_gate=q8_0", "--tensor-type", "ffn_up=q8_0"]
-    run("llama-quantize", *other_types, file, tmp_path / "small.gguf", "Q6_K", 1)
-    with contextlib.closing(load(tmp_path / "small.gguf", tensor_parallel_size=ranks)) as runner:
-        assert (runner.info.quantization, runner.info.dtype) == ("GGUF Q6_K", "bfloat16")
-        errors = torch.cat(runner_logprobs(runner, PROMPTS)) - torch.cat(reference_logprobs(source, PROMPTS))
-    print(errors.abs().mean(-1).median())
+    _, file = converted(tmp_path, family, "f16", hidden_size=256, initializer_range=0.03, **heads)
+    small, wide = tmp_path / "small.gguf", tmp_path / "wide.gguf"
+    run("llama-quantize", "--tensor-type", "attn_gate=q8_0", "--tensor-type", "ffn_up=q8_0", file, small, "Q6_K", 1)
+    # The same values as floats, which `test_family` holds to transformers. The source differs by Q6_K's rounding.
+    run("llama-quantize", "--allow-requantize", small, wide, "F32", 1)
+    exact = {"dtype": "float32", "kernels": "reference"}
+    expected = runner_logprobs(load(wide, **exact), PROMPTS)
+    with contextlib.closing(load(small, tensor_parallel_size=ranks, **exact)) as runner:
+        assert largest_error(runner_logprobs(runner, PROMPTS), expected) < 2e-4
+    with contextlib.closing(load(small, tensor_parallel_size=ranks)) as runner:
+        assert runner.info.quantization == "GGUF Q6_K"
+        errors = torch.cat(runner_logprobs(runner, PROMPTS)) - torch.cat(expected)
     assert errors.abs().mean(-1).median() < 0.04
 
 
