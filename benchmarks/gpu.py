@@ -1,6 +1,7 @@
 """Prove and measure the CUDA path. Each part is a process of its own, and the most telling come first.
 
 python -m benchmarks.gpu [accuracy] [speed] [serving] [kernels] [engine] [quantized] [int4] [fp8]
+    [experts] [recurrent] [families] [images] [tasks]
 """
 
 import argparse
@@ -22,6 +23,11 @@ PARTS = {
     "quantized": [*PYTEST, "tests/gpu/test_quantized.py"],
     "int4": ["benchmarks.engine", "--quantize", "int4"],
     "fp8": ["benchmarks.engine", "--quantize", "fp8"],
+    "experts": [*PYTEST, "tests/gpu/test_experts.py"],
+    "recurrent": [*PYTEST, "tests/gpu/test_recurrent.py"],
+    "families": [*PYTEST, "tests/gpu/test_families.py"],
+    "images": [*PYTEST, "tests/gpu/test_images.py"],
+    "tasks": [*PYTEST, "tests/gpu/test_tasks.py"],
 }
 
 

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import transformers.models.llama.modeling_llama  # noqa: F401 (it cannot be imported on the pretend device)
@@ -18,6 +19,13 @@ def test_it_fails_where_there_is_no_gpu(main, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     with pytest.raises(SystemExit, match="There is no usable GPU"):
         main([])
+
+
+def test_every_file_of_gpu_tests_is_a_part_and_the_manual_lists_every_part():
+    files = {str(path.relative_to(ROOT)) for path in ROOT.glob("tests/gpu/test_*.py") if path != Path(__file__)}
+    assert {part[-1] for part in gpu.PARTS.values() if part[0] == "pytest"} == files
+    manual = (ROOT / "docs/gpu.md").read_text().partition("\n## ")[0]
+    assert [name for name in gpu.PARTS if f"`{name}`" not in manual or f"[{name}]" not in gpu.__doc__] == []
 
 
 def test_a_part_that_fails_or_overruns_fails_the_command_after_the_others_ran(monkeypatch, capsys):
