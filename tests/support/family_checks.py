@@ -10,7 +10,7 @@ from tests.support.runner import random_prompts, reference_logprobs
 
 # These differ from another row only in settings that no kernel, graph or rank has to know of.
 _VARIANTS = ("llama3", "llama-dynamic", "qwen2", "qwen3-yarn", "smollm3", "granite", "phi3-partial", "gemma", "gemma3")
-DISTINCT = [name for name in FAMILIES if name not in (*_VARIANTS, "gemma4-unified", "deepseek-v3-plain")]
+DISTINCT = [name for name in FAMILIES if name not in (*_VARIANTS, "gemma4-unified", "deepseek-v3-plain", "granite-moe")]
 LOOP = {30: 12.0, 31: 11.0}  # a reply that mostly repeats itself, so that some drafts hit and some miss
 
 

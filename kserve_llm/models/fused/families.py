@@ -156,6 +156,7 @@ FAMILIES = {  # by model_type
     ),
     "smollm3": replace(_BIASED, mlp_bias="mlp_bias", windows="by_layer_type", rope_layers="no_rope_layers"),
     "granite": replace(_BIASED, mlp_bias="mlp_bias", multipliers=True),
+    "granitemoe": replace(_BIASED, multipliers=True, routing=routes.GRANITE),
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe_text": replace(_QWEN3_5, routing=replace(routes.QWEN_SHARED, normalizes=True)),
     "qwen3_next": replace(_QWEN3_5, routing=routes.QWEN_SHARED, dense=routes.qwen_dense),

@@ -102,7 +102,8 @@ def _read_part(part: AdapterPart, network: Network, max_rank: int) -> Changes:
     widths |= {embedding: (vocabulary, network.hidden_size), head: (network.head.in_features, vocabulary)}
     for name in tensors:
         if ".lora_" in name and (module := name.partition(".lora_")[0]) not in widths:
-            raise InvalidRequest(f"this model has no layer {excerpt(module, 200)} that can be adapted: {_OTHER_BASE}")
+            reason = _why_fixed(module, network)
+            raise InvalidRequest(f"this model has no layer {excerpt(module, 200)} that can be adapted: {reason}")
 
     for name, width in ((embedding, network.hidden_size), (head, network.head.in_features)):
         # With ensure_weight_tying, peft saves both of a tied pair and lists only one.
@@ -142,6 +143,16 @@ def _read_part(part: AdapterPart, network: Network, max_rank: int) -> Changes:
     if not (changes.factors or changes.replaced):
         raise InvalidRequest(f"it changes no layer that text passes through in this model: {_OTHER_BASE}")
     return changes
+
+
+def _why_fixed(module: str, network: Network) -> str:
+    if "experts" in module.split("."):
+        return "routed experts cannot be"
+    if network.path == "fused" and module.endswith(".kv_b_proj"):
+        return "the fused decoder folds it into attention, so try --model_path packed"
+    if network.path == "fused" and module.endswith((".router", ".router.proj")):
+        return "the fused decoder does not adapt routers, so try --model_path fallback"
+    return _OTHER_BASE
 
 
 def _targets(options: Options, network: Network, spelling: Spelling) -> dict[str, str]:

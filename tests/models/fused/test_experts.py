@@ -5,10 +5,10 @@ from unittest import mock
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kserve_llm.config import EngineConfig
-from kserve_llm.errors import StartupError
+from kserve_llm.errors import InvalidRequest, StartupError
 from kserve_llm.models.ranks import Rank
 from kserve_llm.models.weights import checkpoint
 from kserve_llm.runtime.loader import Loader
@@ -17,6 +17,7 @@ from tests.support.adapters import install, peft_model, save_adapter
 from tests.support.checkpoints.families import save_family
 from tests.support.checkpoints.quantized import edit_weights, save_mxfp4, save_quantized
 from tests.support.engine import job, load_engine
+from tests.support.family_checks import assert_as_transformers
 from tests.support.pretend import pretend_gpu
 from tests.support.runner import largest_error, load, random_prompts, reference_logprobs, runner_logprobs
 
@@ -54,6 +55,31 @@ def test_quantized_checkpoints(tmp_path, kind):
     small, wide = save_quantized(tmp_path, kind, "qwen3-moe", moe_intermediate_size=192)
     assert_sized(small, assert_matches(small, wide))
     assert_close_by_default(small, wide, 0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [("deepseek-v3", "fp8-blocks"), ("deepseek-v3", "awq"), ("glm4-moe", "fp8-tensors"), ("mixtral", "gptq-ordered")],
+)
+def test_other_families_in_the_formats_that_they_are_published_in(tmp_path, family, kind):
+    sizes = {"moe_intermediate_size": 192, "kv_lora_rank": 64, "q_lora_rank": 64}
+    small, wide = save_quantized(tmp_path, kind, family, **sizes)
+    assert assert_matches(small, wide).weight_bytes < 0.5 * load(wide, **EXACT).info.weight_bytes
+    assert_close_by_default(small, wide, 0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama4", "deepseek-v3", "gpt-oss", "gemma4", "gemma4-moe"])
+@pytest.mark.parametrize(
+    ("settings", "error"),
+    [({"dtype": "bfloat16"}, 0.01), ({"quantize": "int8"}, 0.02), ({"quantize": "int4"}, 0.15)],
+    ids=str,
+)
+def test_other_families_in_fewer_bits(tmp_path, family, settings, error):
+    folder = save_family(tmp_path, family, initializer_range=0.05)
+    deeper = 2.5 if family == "gemma4" else 1  # it has five layers, and the others two
+    assert_close_by_default(folder, folder, error * deeper, **settings)
 
 
 def test_mxfp4_is_read_exactly_and_stays_packed(tmp_path):
@@ -111,17 +137,55 @@ def test_ranks_must_divide_an_experts_width(tmp_path):
         Loader(config, Rank(0, 2), print)
 
 
-@pytest.mark.parametrize("family", ["glm4-moe", *map(slow, ("mixtral", "qwen3-moe", "gpt-oss"))])
+@pytest.mark.parametrize("family", ["glm4-moe", *map(slow, ("mixtral", "qwen3-moe", "gpt-oss", "deepseek-v3"))])
 def test_adapters_reach_every_layer_that_they_reach_on_the_general_path(tmp_path, family, monkeypatch):
     # Or peft takes any `gate_proj` to mean the routed experts too, which no path adapts.
     monkeypatch.setattr("peft.utils.transformers_weight_conversion._convert_peft_config_moe", lambda *_, **__: None)
     folder = save_family(tmp_path / "model", family)
     runner = load(folder, enable_adapter_routes=True)
-    targets = sorted(load(folder, model_path="packed")._network.targets)
+    general = load(folder, model_path="packed")._network.targets
+    targets = sorted(name for name in general if not name.endswith(".kv_b_proj"))
     assert sorted(runner._network.targets) == targets
     adapter = save_adapter(folder, tmp_path / "adapter", target_modules="|".join(targets), use_dora=True, spread=0.04)
     ours = runner_logprobs(runner, PROMPTS, adapters=[install(runner, adapter)] * len(PROMPTS))
     assert largest_error(ours, reference_logprobs(peft_model(folder, adapter), PROMPTS)) < 5e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama4", "gemma4", "gemma4-moe"])
+def test_adapters_on_families_that_the_packed_path_does_not_run(tmp_path, family, monkeypatch):
+    monkeypatch.setattr("peft.utils.transformers_weight_conversion._convert_peft_config_moe", lambda *_, **__: None)
+    folder = save_family(tmp_path / "model", family)
+    runner = load(folder, enable_adapter_routes=True)
+    adapter = save_adapter(folder, tmp_path / "adapter", target_modules="|".join(runner._network.targets), spread=0.04)
+    ours = runner_logprobs(runner, PROMPTS, adapters=[install(runner, adapter)] * len(PROMPTS))
+    assert largest_error(ours, reference_logprobs(peft_model(folder, adapter), PROMPTS)) < 5e-4
+
+
+@pytest.mark.slow
+def test_an_adapter_of_the_latents_expansion_is_sent_to_the_packed_path(tmp_path):
+    folder = save_family(tmp_path / "model", "deepseek-v3")
+    adapter = save_adapter(folder, tmp_path / "adapter", target_modules=["kv_b_proj"], spread=0.04)
+    with pytest.raises(InvalidRequest, match="try --model_path packed"):
+        install(load(folder, enable_adapter_routes=True), adapter)
+    runner = load(folder, enable_adapter_routes=True, model_path="packed")
+    ours = runner_logprobs(runner, PROMPTS, adapters=[install(runner, adapter)] * len(PROMPTS))
+    assert largest_error(ours, reference_logprobs(peft_model(folder, adapter), PROMPTS)) < 5e-4
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_a_published_mixture_has_transformers_logprobs():
+    name, question = "ibm-granite/granite-3.1-1b-a400m-instruct", "What is the capital of France?"
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
+    jobs = [job(0, prompt["input_ids"], 12, temperature=0, top_logprobs=3)]
+    engine = load_engine(name, dtype="float32")
+    assert engine.info.path == "fused"
+    replies = engine.generate(jobs)
+    del engine
+    assert "Paris" in tokenizer.decode([token.id for token in replies[0]])
+    assert_as_transformers(name, jobs, replies, 1e-3)
 
 
 @pytest.mark.pretend

@@ -111,6 +111,7 @@ FAMILIES = {
     ),
     "deepseek-v3-plain": ("deepseek_v3", _LATENT | {"q_lora_rank": None, "rope_interleave": False}),
     "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": WINDOW}),
+    "granite-moe": ("granitemoe", _MULTIPLIERS | {"num_local_experts": 5, "rms_norm_eps": 0.01}),
     "qwen3-moe": ("qwen3_moe", _ROUTED | {"num_experts": 6, "mlp_only_layers": [1], "head_dim": 32}),
     "gpt-oss": (
         "gpt_oss",

@@ -61,7 +61,7 @@ def _gptq(name, weight, settings):
     bits, columns = settings["bits"], weight.shape[1]
     groups = torch.arange(columns) // (columns if settings["group_size"] == -1 else settings["group_size"])
     if settings.get("desc_act"):  # modules that read the same input share an order
-        seed = zlib.crc32(name.rpartition(".")[0].encode()) + name.endswith(("o_proj", "down_proj"))
+        seed = zlib.crc32(name.rpartition(".")[0].encode()) + name.endswith(("o_proj", "down_proj", "w2"))
         groups = groups[torch.randperm(columns, generator=torch.Generator().manual_seed(seed))]
     codes, scales, zeros, values = _integers(weight, bits, groups, settings["sym"])
     stored = zeros if settings.get("checkpoint_format") == "gptq_v2" else (zeros - 1) % 2**bits
@@ -83,7 +83,8 @@ def _write(quantize, settings, folder, wide):
     stored, widened = {}, {}
     for name, weight in load_file(wide / "model.safetensors").items():
         module = name.removesuffix(".weight")
-        if (name.endswith("_proj.weight") and module != LEFT_OUT) or (module == "lm_head" and settings.get("lm_head")):
+        is_projection = name.endswith(".weight") and module.endswith(("_proj", "_proj_with_mqa", ".w1", ".w2", ".w3"))
+        if (is_projection and module != LEFT_OUT) or (module == "lm_head" and settings.get("lm_head")):
             tensors, widened[name] = quantize(module, weight, settings)
             stored |= {name: None} | {f"{module}.{part}": tensor for part, tensor in tensors.items()}
     edit_weights(folder, lambda weights: weights | stored)

@@ -48,6 +48,7 @@ CONVERSIONS = {  # by general.architecture
     "deepseek2": Conversion("deepseek_v3", "DeepseekV3ForCausalLM"),
     "smollm3": Conversion("smollm3", "SmolLM3ForCausalLM", interleaved=True),
     "granite": Conversion("granite", "GraniteForCausalLM", interleaved=True),
+    "granitemoe": Conversion("granitemoe", "GraniteMoeForCausalLM", interleaved=True),
     "qwen35": Conversion("qwen3_5_text", "Qwen3_5ForCausalLM", second_norm="post_attention_norm"),
     "qwen35moe": Conversion("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", second_norm="post_attention_norm"),
     "qwen3next": Conversion("qwen3_next", "Qwen3NextForCausalLM", second_norm="post_attention_norm"),
@@ -165,10 +166,9 @@ class _Settings(Metadata):
             return latent_settings(self, rope)
         if kind == "smollm3":
             return {"no_rope_layers": [int(rotates) for rotates in self.pattern("attention.rope_pattern", 4, depth)]}
-        if kind in ("granite", "granitemoehybrid"):
-            if (
-                kind == "granite" and self.stated.get("rope.scaling.finetuned") is False
-            ):  # the converter's switch for RoPE
+        if FAMILIES[kind].multipliers:
+            rotates = self.stated.get("rope.scaling.finetuned") is not False  # the converter's switch for RoPE
+            if not (rotates or FAMILIES[kind].rope_layers):
                 raise StartupError(f"{self.path} is a Granite without RoPE, which is not served from GGUF")
             return {
                 "embedding_multiplier": self.number("embedding_scale", 1.0),

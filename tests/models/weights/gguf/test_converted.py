@@ -16,6 +16,7 @@ FAMILIES = {  # each without what the format cannot say
     "mixtral": {"sliding_window": None},
     "qwen3-moe": {"norm_topk_prob": True, "mlp_only_layers": []},
     "gpt-oss": {"swiglu_limit": 7.0},
+    "granite-moe": {},
     "glm4-moe": {"num_nextn_predict_layers": 0},
     "llama4": {"num_hidden_layers": 4, "no_rope_layers": None, "moe_layers": None, "interleave_moe_layer_step": 2}
     | {"attention_chunk_size": 8192, "floor_scale": 8192, "attn_scale": 0.1},
