@@ -67,7 +67,9 @@ class Metrics:
         yield "vllm:num_requests_running", "Sequences in the batch.", stats.running, {}
         yield "vllm:num_requests_waiting", "Sequences in the queue.", stats.waiting, {}
         yield "vllm:kv_cache_usage_perc", "Share of the KV cache in use, 0 to 1.", stats.used_blocks / (blocks or 1), {}
-        cache = {"block_size": str(BLOCK_SIZE), "num_gpu_blocks": str(blocks)}
+        # Pickers multiply the two for the tokens that it holds, and here a token may take a block in several groups.
+        held = self.info.cache_tokens // BLOCK_SIZE if self.info else 0
+        cache = {"block_size": str(BLOCK_SIZE), "num_gpu_blocks": str(held)}
         yield "vllm:cache_config_info", "The KV cache's shape.", 1, cache
         adapters = {
             "max_lora": str(self.max_adapters),
