@@ -1,6 +1,7 @@
 """The tokenizer in a GGUF file gives the ids of the checkpoint that it was converted from."""
 
 import json
+from unicodedata import is_normalized
 
 import gguf
 import pytest
@@ -15,6 +16,7 @@ from kserve_llm.service.text.formats.choose import choose_format
 from kserve_llm.storage.tokenizer import read_tokenizer, tokenizer_eos_ids
 from kserve_llm.storage.vocabulary.byte_level import RULES, SPELLING, Rule, byte_level
 from kserve_llm.storage.vocabulary.pieces import merges_by_score
+from tests.support.checkpoints import converter
 from tests.support.checkpoints.vocabularies import assert_serves, texts, train_sentencepiece
 from tests.support.server import SMOL
 
@@ -66,6 +68,20 @@ def test_ids_are_those_of_smollm2s_tokenizer_json(tmp_path):
     assert [
         text for text in ["x\n\n1", *texts(1000, ["<|im_end|>"])] if ours.encode(text) != own.encode(text).ids
     ] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma-4", "qwen2", "qwen35", "llama-bpe", "llama-spm", "phi-3", "starcoder"])
+def test_a_published_vocabulary_gives_the_ids_that_llama_cpp_recorded(name):
+    """Texts that are not in NFC are left out: Qwen's own tokenizer composes them first, and llama.cpp does not."""
+    if not (file := converter.FOLDER / f"models/ggml-vocab-{name}.gguf").exists():
+        pytest.skip("llama.cpp's vocabularies are not installed: see .ci/install-tools")
+    mark = "\n__ggml_vocab_test__\n"
+    samples = file.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(mark).split(mark)
+    recorded = [[*map(int, line.split())] for line in file.with_suffix(".gguf.out").read_text().splitlines()]
+    expected = {text: ids for text, ids in zip(samples, recorded, strict=True) if is_normalized("NFC", text)}
+    assert len(expected) > 40
+    assert read_tokenizer(file, False)([*expected], add_special_tokens=False).input_ids == [*expected.values()]
 
 
 @pytest.mark.parametrize(
