@@ -13,6 +13,7 @@ import json
 import os
 import random
 import re
+import resource
 import statistics
 import tempfile
 import threading
@@ -23,7 +24,7 @@ from pathlib import Path
 import aiohttp
 
 from benchmarks.support import servers
-from benchmarks.support.faults import CONNECTIONS, TWINS, Faults
+from benchmarks.support.faults import CONNECTIONS, DESCRIPTORS, TWINS, Faults
 from benchmarks.support.traffic import BAD_BODIES, Case, random_case
 from kserve_llm.system.hardware import REST, raise_descriptor_limit
 from tests.support.adapters import save_adapter, save_variant
@@ -147,7 +148,9 @@ class Soak:
         busy = ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc")
         wait_for(lambda: not any(map(self.server.metric, (*busy, "kserve_llm_tenant_sequences"))), "all to be free")
         await asyncio.sleep(REST + 2)
-        return servers.memory_mb(self.server.process.pid)
+        memory = servers.memory_mb(self.server.process.pid)
+        print(f"A half has ended with {memory} MB. Faults so far: {dict(+self.faults) or 'none'}", flush=True)
+        return memory
 
     async def run(self, faults: Faults, seconds: float) -> None:
         middle, end = await self.half(faults, seconds / 2), await self.half(faults, seconds / 2)
@@ -224,6 +227,7 @@ def main() -> None:
         with servers.ours(*flags, "--response_store_size", "256Ki", model=model, stderr=stderr, wait=False) as server:
             threading.Thread(target=copy_log, args=(pipe, server.log_file, reading), daemon=True).start()
             wait_for(lambda: server.answers("/v2/health/ready"), "readiness", seconds=400)
+            resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (DESCRIPTORS, DESCRIPTORS))
             faults = asyncio.run(soak(server, folder, reading, 60 * args.minutes, args.seed))
     print(f"Faults: {dict(faults) or 'none'}")
     raise SystemExit(bool(faults))

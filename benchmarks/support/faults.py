@@ -19,6 +19,7 @@ from tests.support.server import Server
 from tests.support.tiny import WORDS
 
 CONNECTIONS, LONGEST = 512, 32_000  # the server's limit, and tokens in a prompt
+DESCRIPTORS = 3 * CONNECTIONS + 128  # the fewest with which the server keeps that limit
 TWINS = ("overwritten", "twin")  # adapters with the same bytes
 WEIGHTS = "adapter_model.safetensors"
 
@@ -89,7 +90,8 @@ class Faults:
     async def silent_compiler(self) -> None:
         await self.complete(guided_regex=f"a{self.rng.getrandbits(64)}")
         children = psutil.Process(self.server.process.pid).children()
-        (compiler,) = [each for each in children if "kserve_llm.service.constraints.worker" in each.cmdline()]
+        commands = {each: each.as_dict(["cmdline"])["cmdline"] or () for each in children}  # one that ended has none
+        (compiler,) = [each for each in children if "kserve_llm.service.constraints.worker" in commands[each]]
         compiler.suspend()
         try:
             await asyncio.wait_for(self.complete(guided_regex=f"a{self.rng.getrandbits(64)}"), 120)
@@ -141,11 +143,11 @@ class Faults:
             assert second.result() == expected, "the twin's reply changed"
 
     async def many_connections(self) -> None:
-        """As many as the limit never send their bodies, and then twice as many send nothing."""
+        """As many as the limit never send their bodies, and then more than the server has descriptors send nothing."""
         host, port = self.server.url.removeprefix("http://").split(":")
         key = self.session.headers["x-api-key"]
         head = f"POST /generate HTTP/1.1\r\nHost: a\r\nX-API-Key: {key}\r\nContent-Length: 9\r\n\r\n".encode()
-        for count, sent in ((CONNECTIONS + 64, head), (2 * CONNECTIONS + 64, b"")):
+        for count, sent in ((CONNECTIONS + 64, head), (DESCRIPTORS + 64, b"")):
             opened = [await asyncio.open_connection(host, port) for _ in range(count)]
             for _, writer in opened:
                 writer.write(sent)
