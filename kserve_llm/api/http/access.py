@@ -51,6 +51,9 @@ class _Source:
     text: str | None = field(default=None, repr=False)  # that `keys` came from
     seen: str | None = field(default=None, repr=False)  # at the last look
 
+    def __post_init__(self) -> None:
+        self.watched = self.path is not None and os.path.isfile(self.path)  # a pipe gives its text only once
+
     @property
     def name(self) -> str:
         return f"{self.flag} {self.path}" if self.path else self.flag
@@ -69,6 +72,7 @@ class _Source:
             if not (key.isascii() and key.isprintable()):
                 problem = "holds a key that is not printable ASCII, which no header can carry"
                 raise StartupError(f"{self.name} {problem}: key number {number}")
+        for number, key in enumerate(keys, 1):  # only once all are sound, as a refused text comes again every second
             if _COMMENT.search(key):
                 effect = "is part of the key" if self.path else "makes keys of its words"
                 logger.warning("%s seems to have a comment at key number %d, which %s", self.name, number, effect)
@@ -116,7 +120,7 @@ class ApiKeys:
         raise Unauthorized("a valid API key is needed, as `Authorization: Bearer <key>`", code="invalid_api_key")
 
     async def watch(self) -> None:
-        while any(source.path for source in self._sources):
+        while any(source.watched for source in self._sources):
             await asyncio.sleep(_POLL_SECONDS)
             await self.reload()
 
@@ -130,7 +134,7 @@ class ApiKeys:
         problems, changed, callers = [], False, None
         for source in self._sources:
             try:
-                changed |= source.path is not None and source.refresh()
+                changed |= source.watched and source.refresh()
             except StartupError as error:
                 problems.append(str(error))
         try:

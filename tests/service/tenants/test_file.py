@@ -1,6 +1,7 @@
 """The tenants file as people write it, and the files of keys as they change."""
 
 import json
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -112,7 +113,7 @@ async def test_a_file_that_is_still_being_written_is_not_taken(tmp_path):
     assert (tenant_of(keys, "k"), tenant_of(keys, "new")) == (None, RED)
 
 
-@pytest.mark.parametrize("content", [None, b"", b"# nobody\n", b"\xff\xfd\xfc", "kéy".encode()])
+@pytest.mark.parametrize("content", [None, b"", b"# nobody\n", b"\xff\xfd\xfc", "a # b\nkéy".encode()])
 async def test_a_bad_key_file_keeps_the_old_keys_and_is_reported_once(tmp_path, caplog, content):
     (file := tmp_path / "keys").write_text("old")
     keys = keys_of(api_key_file=file)
@@ -120,7 +121,18 @@ async def test_a_bad_key_file_keeps_the_old_keys_and_is_reported_once(tmp_path, 
     await settle(keys)
     await settle(keys)
     assert (tenant_of(keys, "old"), tenant_of(keys, "")) == (DEFAULT_TENANT, None)
-    assert caplog.text.count("The old keys stay valid") == 1
+    assert ["The old keys stay valid" in message for message in caplog.messages] == [True]
     file.write_text("new")
     await settle(keys)
     assert (tenant_of(keys, "old"), tenant_of(keys, "new")) == (None, DEFAULT_TENANT)
+
+
+async def test_keys_from_a_pipe_are_read_once(caplog):
+    """As with --api_key_file <(pass show key)."""
+    reading, writing = os.pipe()
+    with open(reading):
+        with open(writing, "w") as pipe:
+            pipe.write("piped")
+        keys = keys_of(api_key_file=f"/dev/fd/{reading}")
+        await settle(keys)
+    assert (tenant_of(keys, "piped"), keys.stale, caplog.messages) == (DEFAULT_TENANT, False, [])
