@@ -176,7 +176,9 @@ class _AdmissionMiddleware:
             refused = SURPLUS in scope and limits.holds_its_share(caller.tenant, call.catalog.config.max_connections)
             call.record.admit(caller, counted=scope["method"] == "POST" and not refused)
             if refused:
-                raise Unavailable(scope[SURPLUS])
+                raise Unavailable(scope[SURPLUS].reason)
+            if SURPLUS in scope:
+                scope[SURPLUS].keep()
         except RequestError as error:
             call.record.model = _match(scope)[1].get("name")
             return await call.refuse(_dialect(scope), error)(scope, receive, send)

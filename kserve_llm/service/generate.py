@@ -144,7 +144,6 @@ class Service:
             validate.check_use(request, self.name, self.info)
             validate.check_request(request, self.config, self.info)
             count, capacity = len(request.prompts) * request.n, self.info.max_num_seqs + self.config.max_queue
-            account.limiter.require(1)
             if not self.accounts.has_room(tenant, count, capacity):
                 raise Overloaded(f"the queue is full: {self.config.max_queue} may wait (--max_queue); try again")
             self._preparing += count

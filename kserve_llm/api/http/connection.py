@@ -4,8 +4,9 @@ import asyncio
 import logging
 import socket
 from collections import OrderedDict
+from collections.abc import Callable
 from http import HTTPStatus
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 import uvicorn
@@ -15,9 +16,16 @@ from kserve_llm.system.hardware import raise_descriptor_limit
 
 logger = logging.getLogger(__name__)
 MAX_HEAD_BYTES = 64 * 1024
-SURPLUS = "kserve_llm.surplus"  # where the ASGI scope of a request that came past the limit holds the reason
+SURPLUS = "kserve_llm.surplus"  # where the ASGI scope of a request that came past the limit holds its `Surplus`
 _OWN_DESCRIPTORS = 128  # for files, children and downloads
 _MOST_PIPELINED = 128
+
+
+class Surplus(NamedTuple):
+    """A request that came past the limit on connections. Only its key tells whether it is refused."""
+
+    reason: str
+    keep: Callable[[], None]  # for one that is let in, whose connection must then not be closed to make room
 
 
 def connection_limit(wanted: int) -> int:
@@ -84,11 +92,15 @@ def guard_connections(config: uvicorn.Config, seconds: float, most: int) -> None
             if len(self.pipeline) >= _MOST_PIPELINED:
                 raise ValueError("too many pipelined requests")  # uvicorn answers 400, and closes
             if self in busy or len(busy) < most:
-                idle.pop(self, None)
-                busy.add(self)
+                self.keep()
             else:
-                self.scope[SURPLUS] = full  # type: ignore[literal-required]
+                self.scope[SURPLUS] = Surplus(full, self.keep)  # type: ignore[literal-required]
             super().on_headers_complete()
+
+        def keep(self) -> None:
+            if self in idle:  # or else it is busy already, or closed
+                del idle[self]
+                busy.add(self)
 
         def on_response_complete(self) -> None:
             if self in busy and not self.pipeline:

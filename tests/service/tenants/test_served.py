@@ -123,8 +123,10 @@ def test_tokens_a_minute_are_limited_and_the_headers_say_how_far(server, of, rpc
     last = of("metered").post("/v1/completions", json=SHORT | {"prompt": [5] * 100, "max_tokens": 260})
     assert (last.json()["usage"]["total_tokens"], last.headers["x-ratelimit-remaining-tokens"]) == (360, "0")
     with pytest.raises(openai.RateLimitError, match="tokens_per_minute") as caught:
-        client.completions.create(model="tiny", prompt="hello")
-    assert 60 < int(caught.value.response.headers["retry-after"]) <= 123
+        client.completions.create(model="tiny", prompt=[5] * 120)
+    headers = caught.value.response.headers  # this prompt needs a full bucket, so an earlier retry would fail too
+    assert abs(int(headers["retry-after"]) - int(headers["x-ratelimit-reset-tokens"].removesuffix("s"))) <= 2
+    assert 120 < int(headers["retry-after"]) <= 183
     assert "x-ratelimit-limit-tokens" not in of("red").post("/v1/completions", json=SHORT).headers
 
 
@@ -156,6 +158,13 @@ def test_a_tenant_that_holds_every_connection_shuts_nobody_else_out(server, of):
         for _ in range(16):
             stack.enter_context(raw_connection(server)).sendall(head)
         wait_for(lambda: blue.get("/v1/models").status_code == 503, "the limit")
+        admitted = stack.enter_context(raw_connection(server))
+        admitted.sendall(head.replace(b"blue", b"red").replace(b"9\r\n", b"2\r\nExpect: 100-continue\r\n"))
+        assert admitted.recv(100).startswith(b"HTTP/1.1 100")
+        oldest, *_ = [stack.enter_context(raw_connection(server)) for _ in range(40)]
+        assert oldest.recv(100).startswith(b"HTTP/1.1 503")  # silent connections make room, and the admitted one stays
+        admitted.sendall(b"{}")
+        assert admitted.recv(100).startswith(b"HTTP/1.1 422")
         assert of("red").post("/v1/completions", json=SHORT).status_code == 200
     wait_for(lambda: blue.get("/v1/models").status_code == 200, "the connections to close")
 
