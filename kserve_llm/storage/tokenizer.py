@@ -62,7 +62,9 @@ def _read(folder: Path, trust_remote_code: bool) -> Any:
         # Old checkpoints, such as GPT-2, leave it to the class to name their special tokens.
         known = tokenizer.get_vocab()
         named = {role: token for role, token in automatic().special_tokens_map.items() if str(token) in known}
-        tokenizer.add_special_tokens(named)
+        # By its name alone, a token would lose its rules, such as taking the space before it.
+        added = {str(token): token for token in tokenizer.added_tokens_decoder.values()}
+        tokenizer.add_special_tokens({role: added.get(str(token), token) for role, token in named.items()})
     return tokenizer
 
 

@@ -11,6 +11,9 @@ import numpy as np
 import pytest
 import torch
 
+from kserve_llm.config import EngineConfig
+from kserve_llm.storage.model import fetch_model
+from kserve_llm.storage.tokenizer import read_tokenizer
 from tests.support.server import ROOT, serve, wait_for
 
 pytestmark = pytest.mark.slow
@@ -210,3 +213,15 @@ async def test_each_pooling_with_prompts_and_a_dense_layer(tmp_path, kind, mode)
             reply = await client.post("/v1/embeddings", json={"input": TEXTS[:2], "prompt_name": name})
             found = [each["embedding"] for each in reply.json()["data"]]
             np.testing.assert_allclose(found, model.encode(TEXTS[:2], prompt_name=name), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", [MINILM, "sentence-transformers/all-mpnet-base-v2", "FacebookAI/roberta-base", "facebook/bart-large-cnn"]
+)
+def test_texts_get_the_tokens_that_transformers_gives_them(name):
+    from transformers import AutoTokenizer
+
+    folder = fetch_model(EngineConfig(model_id=name, random_weights=True))
+    ours, theirs = read_tokenizer(folder, False), AutoTokenizer.from_pretrained(folder)
+    for text in [*TEXTS, f"Paris is the {theirs.mask_token} of France."]:
+        assert ours.encode(text) == theirs.encode(text)
