@@ -106,6 +106,8 @@ class Pooler:
         texts, room = cast(list[str], request.prompts), keep and keep - frame.size
         if asked.query is not None:
             (query,) = self._tokenized([prefix + asked.query], bool(keep), "query")
+            if not keep and (size := len(query) + frame.size) > self._info.max_model_len:
+                raise self._too_long(f"{size} tokens", 0, "query")
             if (repeated := len(query[:room]) * len(texts)) > (most := self._config.max_reply_tokens):
                 problem = f"must have at most {most} tokens (--max_reply_tokens), counted once for each document"
                 raise InvalidRequest(f"{problem}, got {repeated}", field="query")
@@ -178,8 +180,8 @@ class Pooler:
             vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), np.float32(1e-12))
         return np.ascontiguousarray(vectors)
 
-    def scores(self, logits: Floats) -> list[float]:
-        return [float(score) for score in _ACTIVATIONS[self._activation](logits[:, 0])]
+    def scores(self, logits: Floats, activated: bool) -> list[float]:
+        return [float(score) for score in _ACTIVATIONS[self._activation if activated else "Identity"](logits[:, 0])]
 
     def classes(self, logits: Floats) -> list[int] | list[dict[int, float]]:
         """Each text's class, or by the operator's flags a number for every class."""

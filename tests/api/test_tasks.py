@@ -84,6 +84,7 @@ def test_embedding_options(app):
     mean = app.own("embedder", "the fox").mean(0)
     assert embed(app, input="the fox", dimensions=5)[0] == unit(mean[:5])
     assert embed(app, input="the fox", normalize=False)[0] == pytest.approx(mean.tolist(), abs=1e-5)
+    assert embed(app, input="the fox", use_activation=False)[0] == pytest.approx(mean.tolist(), abs=1e-5)
     assert embed(app, input=LONG, truncate_prompt_tokens=4)[0] == unit(mean)
     assert embed(app, input=LONG * 999, truncate=True)[0] == unit(app.own("embedder", LONG).mean(0))
     # The prompt ends in a space, which is a token of its own only while nothing follows it.
@@ -103,6 +104,8 @@ def test_rerank(app):
         {"index": at, "relevance_score": pytest.approx(scores[at], abs=1e-5), "document": {"text": documents[at]}}
         for at in np.argsort(scores)[::-1]
     ]
+    (raw,) = app.post("/v1/rerank", query="a fox", documents=TEXTS[:1], use_activation=False).json()["results"]
+    assert raw["relevance_score"] == pytest.approx(float(app.own("reranker", "a fox", TEXTS[0])), abs=1e-5)
     cut = app.post(
         "/v2/rerank", query="a fox", documents=[LONG] * 2, max_tokens_per_doc=2, top_n=1, return_documents=False
     )
@@ -159,6 +162,7 @@ def test_an_array_is_the_same_in_pieces(shape):
         ("/v1/embeddings", {"input": "a" * 9000}, "item 0 has 9000 characters"),
         ("/v1/embeddings", {"input": []}, "`input` must not be an empty list"),
         ("/v1/embeddings", {"input": [[]]}, "item 0 has no tokens"),
+        ("/v1/embeddings", {"input": ["1", 2]}, "`input.1` must be a valid string"),
         ("/v1/embeddings", {"input": [-1]}, "`input` must hold token ids from 0"),
         ("/v1/embeddings", {"input": ["a"] * 5}, "at most 4 texts (--max_inputs)"),
         ("/v1/embeddings", {"input": "a", "dimensions": 33}, "`dimensions` must be from 1 to the model's 32"),
@@ -171,6 +175,11 @@ def test_an_array_is_the_same_in_pieces(shape):
         ("/v1/rerank", {"query": "a", "documents": [LONG]}, "`documents` must have at most 64 tokens"),
         ("/v1/rerank", {"query": "a", "documents": ["b"], "rank_fields": ["title"]}, "`rank_fields` must be"),
         ("/v1/rerank", {"query": "a fox", "documents": ["b"] * 11}, "`query` must have at most 20 tokens"),
+        ("/v1/rerank", {"query": LONG, "documents": ["b"]}, "`query` must have at most 64 tokens"),
+        ("/v1/rerank", {"query": "a", "documents": ["b"], "instruction": "c"}, "`instruction` is not supported"),
+        ("/v1/embeddings", {"input": "a", "embed_dtype": "float16"}, "`embed_dtype` must be 'float32'"),
+        ("/v1/embeddings", {"input": "a", "truncation_side": "left"}, "`truncation_side` must be 'right'"),
+        ("/v1/embeddings", {"input": "a", "task": "retrieval.query"}, "`task` is not supported"),
         ("/v1/embeddings", {"input": "a", "priority": -1}, "`priority` must be from 0"),
         ("/v1/models/guard:predict", {}, "`instances` is required"),
         ("/v1/models/guard:predict", {"instances": ["a"], "dimensions": 2}, "`dimensions` is for embedding models"),

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from kserve_llm.api.fields.base import Int, RequestSchema
+from kserve_llm.api.fields.base import Int, RequestSchema, Unsupported
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.parameters import Parameters
 from kserve_llm.service.request import Pooling, Prompt, Request
@@ -21,6 +21,9 @@ class InputFields(RequestSchema):
     """Keep this many of each input's first tokens. -1 keeps as many as fit. Without it, a long input is refused."""
     truncate: bool | None = None
     """True is `truncate_prompt_tokens` of -1."""
+    truncation_side: Literal["right"] = "right"
+    """Only an input's end can be cut."""
+    instruction: Unsupported = None
     add_special_tokens: bool | None = None
     """Let the tokenizer add its own, as it does by default."""
     cache_salt: str | None = None

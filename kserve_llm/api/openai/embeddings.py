@@ -4,9 +4,10 @@ import base64
 from typing import Any, Literal
 
 import orjson
+from pydantic import StrictInt
 from starlette.responses import Response
 
-from kserve_llm.api.fields.base import Ignored, Int, Kind, ResponseDict
+from kserve_llm.api.fields.base import Ignored, Kind, Off, ResponseDict, Unsupported
 from kserve_llm.api.fields.pooling import EmbeddingFields
 from kserve_llm.api.http import large
 from kserve_llm.api.http.routing import Call
@@ -19,10 +20,24 @@ class EmbeddingRequest(EmbeddingFields):
 
     model: str | None = None
     """The model or an alias. Without it, the server's first embedding model."""
-    input: str | list[str] | list[Int] | list[list[Int]]
+    input: str | list[str] | list[StrictInt] | list[list[StrictInt]]  # or ["1", 2] would be token ids
     """A text or its token ids, or a list of either."""
     encoding_format: Literal["float", "base64"] = "float"
     """base64 holds little-endian float32."""
+    # These are vLLM's, Jina's and Voyage's. Dropping one would give other vectors than the client asked for.
+    embed_dtype: Literal["float32"] = "float32"
+    """No other type is sent."""
+    endianness: Literal["little", "native"] = "little"
+    """No other order is sent."""
+    embedding_type: Literal["float"] = "float"
+    """Use `encoding_format`."""
+    output_dtype: Literal["float"] = "float"
+    """No other type is sent."""
+    output_dimension: Unsupported = None
+    task: Unsupported = None
+    late_chunking: Off = False
+    use_activation: bool | None = None
+    """vLLM's name for `normalize`."""
     user: Ignored = None
     request_id: Ignored = None
 
@@ -65,6 +80,8 @@ def input_usage(generation: Generation) -> InputUsage:
 async def embed(call: Call) -> Response:
     """Embed texts."""
     body = await call.body(EmbeddingRequest)
+    if body.normalize is None:
+        body.normalize = body.use_activation
     service = (await call.find(body.model or call.catalog.first_that("embed"))).service
     inputs: Any = body.input
     inputs = [inputs] if isinstance(inputs, str) or (inputs and isinstance(inputs[0], int)) else inputs

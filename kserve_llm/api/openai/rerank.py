@@ -5,7 +5,7 @@ from typing import NotRequired
 
 from pydantic import Field
 
-from kserve_llm.api.fields.base import Ignored, Int, RequestSchema, ResponseDict, Unsupported
+from kserve_llm.api.fields.base import Ignored, Int, Off, RequestSchema, ResponseDict, Unsupported
 from kserve_llm.api.fields.pooling import InputFields
 from kserve_llm.api.http.routing import Call
 from kserve_llm.api.openai.embeddings import InputUsage, input_usage
@@ -37,6 +37,10 @@ class RerankRequest(InputFields):
     """Cut each document to this many tokens, and further if the pair would not fit."""
     rank_fields: list[str] | None = None
     """Only `text` can be ranked."""
+    use_activation: bool = True
+    """False gives the logits as scores."""
+    raw_scores: Off = False
+    max_tokens_per_query: Unsupported = None
     max_chunks_per_doc: Unsupported = None
     user: Ignored = None
     request_id: Ignored = None
@@ -84,7 +88,7 @@ async def rerank(call: Call) -> Reranked:
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
     asked = {"use": "rerank", "query": body.query, "document_tokens": body.max_tokens_per_doc}
     generation = await call.generate(service, body.to_request(texts, "documents", **asked))
-    scores = service.pooler.scores(await collect_vectors(generation))
+    scores = service.pooler.scores(await collect_vectors(generation), body.use_activation)
     best = sorted(range(len(texts)), key=lambda index: -scores[index])[: body.top_n or None]
     results = [RerankResult(index=index, relevance_score=scores[index]) for index in best]
     for result in results if body.return_documents else ():
