@@ -19,7 +19,7 @@ from kserve_llm.kernels import check
 from kserve_llm.models.ranks import Rank
 from kserve_llm.runtime.loader import Loader
 from kserve_llm.runtime.start import choose_loader
-from kserve_llm.types import BLOCK_SIZE
+from kserve_llm.types import BLOCK_SIZE, held_tokens
 from tests.support.engine import job
 from tests.support.pretend import pretend_gpu
 from tests.support.shared import ROOT
@@ -135,12 +135,15 @@ def test_the_manuals_table_is_what_the_loader_computes(row, tmp_path):
         with loading(tmp_path, model, card, memory, kv_cache_dtype="fp8" if fp8 else "auto") as (_, new_loader):
             try:
                 loader = new_loader()
-                tokens = loader.divide_memory(loader.read_network(), None).blocks * BLOCK_SIZE
+                divided = loader.divide_memory(network := loader.read_network(), None)
             except StartupError:
                 computed[column] = "Refused"
                 continue
+        step = loader._limits.max_num_batched_tokens
+        tokens = held_tokens(network.cache_groups(), divided.blocks, divided.max_model_len, step)
+        del network  # or its memory would count against the next model's
         computed |= {
             column: f"{tokens // 1000 * 1000:,}",
-            "Tokens a step": f"{loader._limits.max_num_batched_tokens:,}",
+            "Tokens a step": f"{step:,}",
         }
     assert computed == row
