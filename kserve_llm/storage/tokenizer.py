@@ -55,6 +55,8 @@ def _read(folder: Path, trust_remote_code: bool) -> Any:
     if not (folder / "tokenizer.json").is_file():
         file = None if "auto_map" in settings or (folder / "vocab.json").is_file() else vocabulary_file(folder)
         return _converted(file) if file else automatic()
+    if settings.get("tokenizer_class") in ("T5Tokenizer", "T5TokenizerFast") and not settings.get("chat_template"):
+        return automatic()  # Flan-T5's file makes a token of trailing white space, which its training never did
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     if tokenizer.chat_template is None and (of_processor := folder / "chat_template.json").is_file():
         tokenizer.chat_template = read_json(of_processor).get("chat_template")  # as models with a tower keep it

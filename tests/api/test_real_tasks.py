@@ -176,7 +176,7 @@ def test_flan_t5_on_the_generate_and_completion_routes(request):
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
     tokenizer, model = AutoTokenizer.from_pretrained(FLAN), AutoModelForSeq2SeqLM.from_pretrained(FLAN)
-    prompts = ["translate English to German: The house is wonderful.", QUERY, f"summarize: {LONG[:900]}"]
+    prompts = ["translate English to German: The house is wonderful.", f"{QUERY}\n", f"summarize: {LONG[:900]}"]
     with torch.no_grad():
         replies = [model.generate(**tokenizer(each, return_tensors="pt"), max_new_tokens=24)[0] for each in prompts]
     expected = tokenizer.batch_decode(replies, skip_special_tokens=True)
@@ -216,7 +216,8 @@ async def test_each_pooling_with_prompts_and_a_dense_layer(tmp_path, kind, mode)
 
 
 @pytest.mark.parametrize(
-    "name", [MINILM, "sentence-transformers/all-mpnet-base-v2", "FacebookAI/roberta-base", "facebook/bart-large-cnn"]
+    "name",
+    [MINILM, FLAN, "sentence-transformers/all-mpnet-base-v2", "FacebookAI/roberta-base", "facebook/bart-large-cnn"],
 )
 def test_texts_get_the_tokens_that_transformers_gives_them(name):
     from transformers import AutoTokenizer
