@@ -243,6 +243,7 @@ class ModelInfo:
     max_num_seqs: int
     max_num_batched_tokens: int
     adapter_memory: int = 0
+    hidden_size: int = 0
     ranks: int = 1  # devices that it is split over
     state_rows: int = 0  # of the recurrent layers: running sequences' states, and saved ones
     quantization: str | None = None  # the checkpoint's own, or the choice of --quantize

@@ -1,11 +1,12 @@
 """What a step computes. It spends one budget of tokens on the sequences' gaps, those that are decoding first."""
 
+import math
 from dataclasses import dataclass, field
 
 from kserve_llm.engine.cache import CacheManager
 from kserve_llm.engine.draft_model import DraftModel
 from kserve_llm.engine.fairness.admission import Admission
-from kserve_llm.engine.fairness.reading import share_reading
+from kserve_llm.engine.fairness.reading import share_reading, token_cost
 from kserve_llm.engine.fairness.seats import Seats
 from kserve_llm.engine.sequence import Sequence
 from kserve_llm.kernels.sampling import MAX_DRAFT, MAX_DRAFT_ROWS
@@ -100,15 +101,16 @@ class Scheduler:
 
     def _prefill(self, budget: int, decoding: list[ScheduledChunk]) -> list[ScheduledChunk]:
         scheduled = {chunk.sequence for chunk in decoding}
-        gaps = {
-            ticket: len(sequence.tokens) - sequence.computed
+        costs = {
+            ticket: token_cost(sequence, self._info)
             for sequence, ticket in self.running.items()
             if sequence not in scheduled and sequence.computed < len(sequence.tokens) and not sequence.awaits_mask
         }
+        gaps = {each: cost * (len(each.sequence.tokens) - each.sequence.computed) for each, cost in costs.items()}
         chunks = []
-        for ticket, share in share_reading(budget, gaps).items() if gaps else ():
+        for ticket, share in share_reading(budget, gaps, self._seats.tenants.values()).items() if gaps else ():
             one = ticket.sequence
-            if (end := self._cache.fit(one, one.computed + share)) > one.computed:
+            if (end := self._cache.fit(one, one.computed + math.ceil(share / costs[ticket]))) > one.computed:
                 samples = end == len(one.tokens) and one.sampling.max_tokens > 0
                 chunks.append(ScheduledChunk(one, one.computed, end, samples))
         return chunks

@@ -196,6 +196,7 @@ class Loader:
             batch_invariant=self._is_batch_invariant(network),
             threads=self._threads * rank.count,
             vocab_size=network.vocab_size,
+            hidden_size=network.hidden_size,
             eos_token_ids=frozenset(token for token in self._eos_token_ids if 0 <= token < network.vocab_size),
             generation_config=self._generation_config,
             weight_bytes=network.weight_bytes * rank.count,

@@ -34,8 +34,8 @@ class Simulation:
         self.generated, self.read, self.labels, self.clients = Counter(), Counter(), {}, []
         self._ids = itertools.count()
 
-    def submit(self, prompt=20, reply=50, n=1, tenant="", weight=1.0, priority=0, label=None):
-        first = job(0, [next(self._ids)] * prompt, reply)
+    def submit(self, prompt=20, reply=50, n=1, tenant="", weight=1.0, priority=0, label=None, **sampling):
+        first = job(0, [next(self._ids)] * prompt, reply, **sampling)
         first = replace(first, share=Share(tenant, weight, priority))
         sequences = sequences_of([replace(first, id=next(self._ids), choice=at) for at in range(n)], self.info)
         self.labels |= dict.fromkeys(sequences, label or tenant)
@@ -169,9 +169,42 @@ def test_tenants_share_the_reading_of_prompts_by_weight():
     simulation = Simulation(budget=7)
     for name, weight, count in (("a", 1, 3), ("b", 3, 1), ("c", 0.1, 2)):
         for _ in range(count):
-            simulation.submit(prompt=4000, tenant=name, weight=weight)
-    simulation.run(410)
-    assert simulation.read == pytest.approx({"a": 700, "b": 2100, "c": 70}, abs=2)
+            simulation.submit(prompt=1000, tenant=name, weight=weight)
+    simulation.run(164)
+    assert simulation.read == pytest.approx({"a": 280, "b": 840, "c": 28}, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("depth", "sampling", "tokens"), [(0, {}, 128), (0, {"prompt_logprobs": 1}, 64), (6144, {}, 32), (40000, {}, 8)]
+)
+def test_a_step_reads_fewer_tokens_where_each_costs_more(depth, sampling, tokens):
+    simulation = Simulation()
+    (sequence,) = simulation.submit(prompt=depth + 500, **sampling)
+    simulation.steps_until(lambda: sequence.computed >= depth, 4000)
+    before = sequence.computed
+    simulation.run()
+    assert sequence.computed - before == tokens
+
+
+def test_a_tenant_that_seldom_reads_has_a_short_step_to_itself():
+    simulation = Simulation(budget=512)
+    simulation.submit(reply=9999, tenant="calm")
+    simulation.keep_busy(4, prompt=900, reply=1, tenant="flood")
+    simulation.run(4)
+    before = simulation.read["flood"]
+    simulation.first_token(1, prompt=100, tenant="calm")
+    assert simulation.read["flood"] == before
+
+
+def test_tiny_prompts_do_not_keep_another_tenant_from_reading():
+    simulation = Simulation(budget=512)
+    simulation.submit(reply=9999, tenant="tiny")
+    simulation.keep_busy(4, prompt=900, reply=1, tenant="long")
+    for _ in range(50):
+        simulation.run(1)
+        for _ in range(9):
+            simulation.first_token(1, prompt=1, reply=1, tenant="tiny")
+    assert simulation.read["long"] > 500 * 128 / 2
 
 
 def test_a_stream_of_short_prompts_does_not_starve_a_long_one():
@@ -226,7 +259,7 @@ def test_a_prompt_is_handled_once_for_all_its_choices(monkeypatch):
     simulation = Simulation(64, budget=8192)
     choices = simulation.submit(prompt=32001, reply=2, n=256)
     assert len({id(each.tokens) for each in choices}) == 1
-    simulation.steps_until(lambda: choices[0].generated, 4)
+    simulation.steps_until(lambda: choices[0].generated, 40)
     simulation.run()
     assert len(simulation.scheduler.running) < 8  # each that starts takes time in proportion to the prompt
     simulation.steps_until(lambda: all(each.done for each in choices), 70)

@@ -118,15 +118,15 @@ class Admission:
         """By right from the party that is furthest over its share, or else by turn from the one that owes most."""
         rivals = self._rivals(ticket)
         if by_right := [(theirs, other) for ours, theirs, other in rivals if ours.has_claim_on(theirs)]:
-            _, victim = max(by_right, key=lambda pair: (pair[0].slots / pair[0].weight, *_expendable(pair[1])))
+            _, victim = max(by_right, key=lambda pair: (pair[0].slots / pair[0].weight, _expendable(pair[1])))
             return self._displace(ticket, [victim], by_turn=False)
         by_turn = [
-            (theirs.rank, *_expendable(other), other)
+            (theirs, other)
             for ours, theirs, other in rivals
             if ours.outranks(theirs) and theirs.slots > theirs.share and self._seats.step - other.since >= SHORT_TURN
         ]
-        by_turn = [each for each in by_turn if self._affords(ticket.tenant, [each[-1]])]
-        victims = [max(by_turn, key=lambda each: each[:-1])[-1]] if by_turn else []
+        by_turn = [(theirs, other) for theirs, other in by_turn if self._affords(ticket.tenant, [other])]
+        victims = [max(by_turn, key=lambda pair: (pair[0].rank, _expendable(pair[1])))[1]] if by_turn else []
         return self._displace(ticket, victims, by_turn=True)
 
     def _claim_blocks(self, ticket: Ticket, need: int) -> _Outcome:

@@ -80,6 +80,7 @@ class Tenant(Party):
     allowance: float = 0.0  # tokens that may be computed again because its requests took turns
     read_clock: float = 0.0  # prompt tokens that a request of weight 1 was due so far
     unread: float = 0.0  # the fraction of a token that rounding left it short of
+    saved: float = 0.0  # its share of the reading that others did while it had no prompt, up to one step's
 
 
 def weight_of(priority: int) -> float:
