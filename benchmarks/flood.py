@@ -174,8 +174,10 @@ async def under_floods(server: Server, names: list[str], seconds: float) -> bool
     return holds and not differing
 
 
-def beside(checkout: str, model: str, flags: list[object], rounds: int) -> bool:
-    places = {"before": {"cwd": checkout, "env": {"PYTHONPATH": checkout}}, "now": {}}
+def beside(checkout: Path, model: str, flags: list[object], rounds: int) -> bool:
+    if not any(checkout.glob("kserve_llm/kernels/cpu/*.so")):
+        raise SystemExit(f"{checkout} has no built kernels: run `python setup.py build_ext --inplace` there")
+    places = {"before": {"cwd": checkout, "env": {"PYTHONPATH": str(checkout)}}, "now": {}}
     speeds, rng = defaultdict[str, list[float]](list), random.Random(0)
     with contextlib.ExitStack() as stack:
         running = {name: stack.enter_context(servers.ours(*flags, model=model, **at)) for name, at in places.items()}
@@ -194,12 +196,12 @@ def main() -> None:
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--seconds", type=float, default=6, help="for which each flood's first tokens are timed")
     parser.add_argument("--floods", nargs="+", choices=names, default=names)
-    parser.add_argument("--before", metavar="CHECKOUT")
+    parser.add_argument("--before", metavar="CHECKOUT", type=Path)
     parser.add_argument("--rounds", type=int, default=2)
     args, flags = parser.parse_known_args()
     flags = ["--max_num_seqs", SLOTS, "--kv_cache_size", "256Mi", *flags]
     if args.before:
-        raise SystemExit(not beside(args.before, args.model, flags, args.rounds))
+        raise SystemExit(not beside(args.before.resolve(), args.model, flags, args.rounds))
     with tempfile.TemporaryDirectory() as folder:
         tenants = {name: {"keys": name} for name in ("calm", "flood", "solo")}
         (file := Path(folder, "tenants.json")).write_text(json.dumps({"tenants": tenants}))
