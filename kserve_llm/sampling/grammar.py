@@ -53,7 +53,7 @@ class _CompiledGrammar:
 
     @property
     def nbytes(self) -> int:
-        return _BYTES_A_GRAMMAR + _BYTES_A_CHARACTER * len(self._source) + _BYTES_A_FUEL * self._fuel
+        return compiled_bytes(self._source) + _BYTES_A_FUEL * self._fuel
 
     def renew(self) -> None:
         matcher = new_matcher(self.vocabulary, self._source, verbose=True)
@@ -223,6 +223,11 @@ class Grammars:
             matcher.set_exception(GenerationFailed(f"the constraint did not compile: {type(error).__name__}"))
         else:
             matcher.set_result(GrammarMatcher(compiled.result(), self._vocab_size, budget))
+
+
+def compiled_bytes(source: str) -> int:
+    """What a grammar takes before its lexer has grown with use."""
+    return _BYTES_A_GRAMMAR + _BYTES_A_CHARACTER * len(source)
 
 
 def load_vocabulary(tokenizer_json: str, vocab_size: int, eos_token_ids: Collection[int]) -> LLTokenizer:

@@ -18,6 +18,7 @@ from kserve_llm.service import validate
 from kserve_llm.service.adapters.store import AdapterStore
 from kserve_llm.service.choice import Choice
 from kserve_llm.service.constraints.cache import Constraints
+from kserve_llm.service.constraints.held import HeldGrammars
 from kserve_llm.service.generation import Generation
 from kserve_llm.service.images.placing import ReadImage
 from kserve_llm.service.images.reader import ImageReader
@@ -61,6 +62,7 @@ class Service:
         self.metrics = Metrics(name, config.max_adapters if config.serves_adapters else 0, self.adapters.residency)
         self._operator_defaults = validate.operator_defaults(config)
         self.accounts = Accounts(name)
+        self._held_grammars = HeldGrammars()
         self._job_ids = itertools.count()
         self._jobs: dict[int, Generation] = {}
         self._preparing = 0  # sequences that count against the queue, but are not yet with the engine
@@ -199,9 +201,11 @@ class Service:
                 enforcements.append(enforcements[-1])
             else:
                 enforcements.append(await pipeline.constraints.enforcement(request.constraint, prompt.plan))
+        grammars = {each.grammar.source for each in enforcements if each.grammar}
         lease = await self.adapters.acquire(resolved) if resolved else None
         try:
             account.limiter.require(tokens)  # others may have spent them while this waited for a grammar or an adapter
+            self._held_grammars.hold(tenant.name, grammars)
         except RequestError:
             if lease:
                 lease.release()
@@ -234,6 +238,7 @@ class Service:
         left = arrived + config.request_timeout - time.monotonic()
         deadline = asyncio.get_running_loop().call_later(left, lambda: generation.close(self._too_late()))
         generation.ended.add_done_callback(lambda _: deadline.cancel())
+        generation.ended.add_done_callback(lambda _: self._held_grammars.release(tenant.name, grammars))
         if lease is not None:
             generation.ended.add_done_callback(lambda _: lease.release())
         account.sequences += len(choices)

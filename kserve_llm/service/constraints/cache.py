@@ -8,6 +8,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import time
 import weakref
 from collections.abc import Callable
@@ -26,8 +27,8 @@ from kserve_llm.system.threads import SHARED, SingleFlight, Turns
 from kserve_llm.types import ModelInfo
 
 logger = logging.getLogger(__name__)
-_CACHED_CHARACTERS = 32 * 2**20
-_SMALLEST_ENTRY = _CACHED_CHARACTERS // 1024  # which bounds the number of grammars too
+_CACHED_BYTES = 32 * 2**20
+_SMALLEST_ENTRY = _CACHED_BYTES // 1024  # which bounds the number of grammars too
 # A compile gets a short try first, and only then a long one, so that slow constraints wait only for each other.
 _SHORT_TRY = 0.5  # seconds
 _SHORT_TRIES, _LONG_TRIES = 4, 2  # at once
@@ -41,7 +42,7 @@ class Constraints:
     def __init__(self, config: Config, info: ModelInfo, tokenizer: Any, tokenizer_file: str | None = None) -> None:
         """The engine reads `tokenizer_file`, where the tokenizer is not the model's."""
         self._config, self._info, self._tokenizer, self._tokenizer_file = config, info, tokenizer, tokenizer_file
-        self._cache = LRUCache[bytes, Enforcement](_CACHED_CHARACTERS, _size_in_cache)
+        self._cache = LRUCache[bytes, Enforcement](_CACHED_BYTES, _size_in_cache)
         self._pending = SingleFlight[Enforcement](_PENDING, "constraints may wait to compile")
         self._short_tries, self._long_tries = Turns(_SHORT_TRIES), Turns(_LONG_TRIES)
         self._starting = asyncio.Lock()
@@ -172,4 +173,4 @@ async def _answer_of(fork: int, reader: asyncio.StreamReader, seconds: float) ->
 
 
 def _size_in_cache(entry: Enforcement) -> int:
-    return min(max(len(entry.grammar.source) if entry.grammar else 0, _SMALLEST_ENTRY), _CACHED_CHARACTERS)
+    return min(max(sys.getsizeof(entry.grammar.source) if entry.grammar else 0, _SMALLEST_ENTRY), _CACHED_BYTES)
