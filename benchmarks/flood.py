@@ -3,9 +3,9 @@
 python -m benchmarks.flood [--seconds 6] [--floods choices masks ...] [server flags]
 python -m benchmarks.flood --before CHECKOUT [--rounds 2] [server flags]
 
-First each of two tenants keeps half of the slots busy. Then one of them asks for ten times the tokens a second that both
-got, in each of the worst ways. It exits with 1 unless the other's median time to first token stays within 3 times, it
-gets 45% of the generated tokens once it has a client for every slot, and every reply equals its solo run.
+First each of two tenants keeps half of the slots busy. Then one asks for ten times the tokens a second that both got,
+in each of the worst ways. It exits with 1 unless the other's median time to first token stays within 3 times, it gets
+45% of the generated tokens once it has a client for every slot, and every reply equals its solo run.
 
 With --before, it compares the throughput under four clients for each slot with that of another built checkout.
 """

@@ -30,8 +30,8 @@ def test_only_a_new_grammar_of_a_tenant_at_its_limit_is_refused():
 @pytest.mark.slow
 async def test_a_request_holds_its_grammar_until_it_ends(tiny_model, monkeypatch):
     def ask(pattern):
-        parameters = Parameters(max_tokens=400, ignore_eos=True)
-        return service.generate(Request(["hello"], parameters=parameters, constraint=Constraint("regex", pattern)))
+        parameters, constraint = Parameters(max_tokens=100, ignore_eos=True), Constraint("regex", pattern)
+        return service.generate(Request(prompts=["hello"], parameters=parameters, constraint=constraint))
 
     service = Service("held", Config(model_id=tiny_model, kv_cache_size="16Mi", grace_period=0))
     await service.start()
