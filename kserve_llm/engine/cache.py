@@ -88,7 +88,9 @@ class CacheManager:
         progress = self._progress[sequence]
         if progress.states is None:
             return [], []
-        return progress.states.plan(start, end, drafts, len(sequence.pending_draft), progress.marks)
+        # A prompt's chunk saves its last boundary too, or a preemption would send the prompt back to its start.
+        marks = progress.marks | {end // BLOCK_SIZE} if end < len(sequence.tokens) else progress.marks
+        return progress.states.plan(start, end, drafts, len(sequence.pending_draft), marks)
 
     def table(self, sequence: Sequence) -> "array[int]":
         """For a draft model, beside which there is only one group."""

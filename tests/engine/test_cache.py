@@ -168,6 +168,17 @@ def test_a_prefix_that_arrives_together_is_computed_once(start, shape, run_ahead
     assert sorted(output.start.cached_tokens for output in finish(engine) if output.start) == [0, 176, 176, 176]
 
 
+@pytest.mark.parametrize("run_ahead", [False, True])
+def test_a_prompt_that_is_preempted_goes_on_from_its_last_chunk(start, run_ahead):
+    engine = start("recurrent", run_ahead, max_num_batched_tokens=37)  # no chunk ends with a block
+    engine.submit([job(0, text(900), 1)])
+    for _ in range(10):
+        engine.step()
+    engine.scheduler.preempt(*engine.scheduler.running)
+    finish(engine)
+    assert 900 < engine.runner.forward.computed < 900 + BLOCK_SIZE + 37 * run_ahead
+
+
 def test_a_state_is_saved_where_prompts_were_seen_to_branch(start):
     engine = start("recurrent")
     assert [ask(engine, text(176) + text(500, seed))[0] for seed in (1, 2, 3)] == [0, 0, 176]
