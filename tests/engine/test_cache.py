@@ -136,7 +136,7 @@ def test_every_read_finds_its_own_prefix_and_everything_comes_back(start, shape,
             live -= {output.id} if output.finish else set()
     stats = engine.stats()
     assert (live, stats.used_blocks, stats.running, stats.waiting) == (set(), 0, 0, 0)
-    assert stats.prefix_hit_tokens > 0
+    assert stats.prefix_hit_tokens > 0 or engine.info.state_rows == 2  # a reply takes the only spare state
 
 
 @pytest.mark.parametrize("run_ahead", [False, True])
