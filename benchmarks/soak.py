@@ -22,6 +22,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 import aiohttp
+import psutil
 
 from benchmarks.support import servers
 from benchmarks.support.faults import CONNECTIONS, DESCRIPTORS, TWINS, Faults
@@ -140,7 +141,7 @@ class Soak:
             self.going = time.monotonic() < self.end
 
     async def half(self, faults: Faults, seconds: float) -> float:
-        """The server's memory in MB, once it has come to rest."""
+        """The server's anonymous memory in MB, once it has come to rest."""
         self.end, self.going = time.monotonic() + seconds, True
         others = [(self.burst, 10), (self.stall, 15), (self.probe, 0.5), (self.newcomer, 0.1), (self.rotate, 3)]
         repeated = (self.repeat(*each) for each in [(self.request, 0.01)] * CLIENTS + others)
@@ -148,7 +149,11 @@ class Soak:
         busy = ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc")
         wait_for(lambda: not any(map(self.server.metric, (*busy, "kserve_llm_tenant_sequences"))), "all to be free")
         await asyncio.sleep(REST + 2)
-        memory = servers.memory_mb(self.server.process.pid)
+        web = psutil.Process(self.server.process.pid)
+        processes = [web, *web.children(recursive=True)]
+        self.faults["ended children are kept"] += sum(each.status() == psutil.STATUS_ZOMBIE for each in processes)
+        # Not PSS, which falls when another program maps the same libraries, and so could hide growth.
+        memory = round(sum(each.rss - each.shared for each in map(psutil.Process.memory_info, processes)) / 1e6, 1)
         print(f"A half has ended with {memory} MB. Faults so far: {dict(+self.faults) or 'none'}", flush=True)
         return memory
 

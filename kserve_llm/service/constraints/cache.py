@@ -48,6 +48,7 @@ class Constraints:
         self._starting = asyncio.Lock()
         self._process: Child | None = None
         self._proven: Child | None = None  # the last that has answered, and so has loaded
+        self._end_last: Callable[[], object] = lambda: None
 
     async def enforcement(self, constraint: Constraint | None, plan: ReplyPlan | None) -> Enforcement:
         if constraint is None and (plan is None or (plan.calls is None and plan.budget is None)):
@@ -148,7 +149,8 @@ class Constraints:
 
     def _start(self) -> Child:
         process = Child("kserve_llm.service.constraints.worker", 2, **NO_THREADS)  # since it forks
-        weakref.finalize(self, process.kill)
+        self._end_last()  # or its finalizer would keep the one that is replaced as a zombie, with its descriptors
+        self._end_last = weakref.finalize(self, process.kill)
         layout = self._tokenizer.backend_tokenizer.to_str() if self._tokenizer.is_fast else ""
         setup = process.channels[0]
         setup.socket.settimeout(_START)

@@ -1,9 +1,11 @@
 """Constraints that would hang or abort a process, against the real one."""
 
 import asyncio
+import gc
 import os
 import signal
 import socket
+import weakref
 from types import SimpleNamespace
 
 import psutil
@@ -152,6 +154,9 @@ async def test_a_compiler_that_stops_answering_is_replaced(constraints, monkeypa
     (stopped := constraints._process).send_signal(signal.SIGSTOP)
     assert all(await asyncio.gather(*(ask(constraints, Constraint("regex", f"stopped {at}")) for at in range(3))))
     assert stopped.wait(120) == -signal.SIGKILL
+    stopped = weakref.ref(stopped)
+    gc.collect()
+    assert stopped() is None, "its descriptors are still held"
 
 
 async def test_a_fork_that_stops_is_ended(constraints, monkeypatch):
