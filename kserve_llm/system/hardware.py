@@ -101,7 +101,8 @@ class FreedMemory:
         """A collection would hold up streams, so it waits until no request has ended for a while, and none runs."""
         if self._resting:
             self._resting.cancel()
-        self._resting = asyncio.get_running_loop().call_later(REST, lambda: busy() or return_freed_memory())
+        loop = asyncio.get_running_loop()
+        self._resting = loop.call_later(REST, lambda: None if busy() else return_freed_memory())
 
     def _trim(self) -> None:
         self._bytes = 0
