@@ -254,6 +254,9 @@ class Loader:
             if model_config.runs_own_code(hf_config, config):
                 raise NotFused("--trust_remote_code selects the model's own code")
             architecture = Architecture(hf_config)
+            has_choice = config.model_path == "auto" and self.rank.count == 1 and not is_gguf(self.folder)
+            if has_choice and config.serves_adapters and (layer := architecture.unadaptable):
+                raise NotFused(f"an adapter may change {layer}; if none of yours does, --model_path fused is faster")
         except NotFused as reason:
             if is_gguf(self.folder):
                 raise StartupError(f"{self.folder} is GGUF, which only the fused decoder reads, but {reason}") from None

@@ -264,6 +264,13 @@ class Architecture:
             return stated(self._config)
         return getattr(self._config, stated) if isinstance(stated, str) else stated
 
+    @property
+    def unadaptable(self) -> str | None:
+        """A layer that an adapter can change in transformers' own model, and not here."""
+        if self.family.parts[0] == "latent_attention":
+            return "kv_b_proj"
+        return "a router" if self.experts and self.family.routing and self.family.routing.linear_router else None
+
     def mlp_width(self, index: int) -> int:
         return self.mlp_size * (self.family.mlp_factor(self._config, index) if self.family.mlp_factor else 1)
 

@@ -14,6 +14,7 @@ class Routing:
     """A family's routed feed-forward. The checkpoint itself shows how the experts' weights are laid out."""
 
     routers: tuple[str, ...] = ("mlp.gate",)  # the names that it is stored under. The experts are its neighbours
+    linear_router: bool = False  # a plain linear layer in transformers, where it can be adapted
     part: str = "experts"  # from `decoder.PARTS`
     count: str = "num_local_experts"
     chosen: str = "num_experts_per_tok"
@@ -73,7 +74,9 @@ LLAMA4 = Routing(
     shared_width=("intermediate_size",),
 )
 LFM2 = replace(QWEN, routers=("feed_forward.gate",), sigmoid=True, choice_bias="feed_forward.expert_bias")
-GEMMA4 = Routing(routers=("router.proj",), part="experts_beside_mlp", count="num_experts", chosen="top_k_experts")
+GEMMA4 = Routing(
+    routers=("router.proj",), linear_router=True, part="experts_beside_mlp", count="num_experts", chosen="top_k_experts"
+)
 GRANITE = Routing(routers=("block_sparse_moe.router.layer", "block_sparse_moe.router"), width="intermediate_size")
 GRANITE_SHARED = replace(GRANITE, shared="shared_mlp", shared_width=("shared_intermediate_size",))
 

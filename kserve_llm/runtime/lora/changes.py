@@ -146,11 +146,11 @@ def _read_part(part: AdapterPart, network: Network, max_rank: int) -> Changes:
 
 
 def _why_fixed(module: str, network: Network) -> str:
-    if "experts" in module.split("."):
-        return "routed experts cannot be"
+    if "experts" in module.split(".") or module.endswith(".router"):
+        return "routed experts cannot be, nor their router"
     if network.path == "fused" and module.endswith(".kv_b_proj"):
         return "the fused decoder folds it into attention, so try --model_path packed"
-    if network.path == "fused" and module.endswith((".router", ".router.proj")):
+    if network.path == "fused" and module.endswith(".router.proj"):
         return "the fused decoder does not adapt routers, so try --model_path fallback"
     return _OTHER_BASE
 

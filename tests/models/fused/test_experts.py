@@ -142,7 +142,7 @@ def test_adapters_reach_every_layer_that_they_reach_on_the_general_path(tmp_path
     # Or peft takes any `gate_proj` to mean the routed experts too, which no path adapts.
     monkeypatch.setattr("peft.utils.transformers_weight_conversion._convert_peft_config_moe", lambda *_, **__: None)
     folder = save_family(tmp_path / "model", family)
-    runner = load(folder, enable_adapter_routes=True)
+    runner = load(folder, enable_adapter_routes=True, model_path="fused")
     general = load(folder, model_path="packed")._network.targets
     targets = sorted(name for name in general if not name.endswith(".kv_b_proj"))
     assert sorted(runner._network.targets) == targets
@@ -156,19 +156,19 @@ def test_adapters_reach_every_layer_that_they_reach_on_the_general_path(tmp_path
 def test_adapters_on_families_that_the_packed_path_does_not_run(tmp_path, family, monkeypatch):
     monkeypatch.setattr("peft.utils.transformers_weight_conversion._convert_peft_config_moe", lambda *_, **__: None)
     folder = save_family(tmp_path / "model", family)
-    runner = load(folder, enable_adapter_routes=True)
+    runner = load(folder, enable_adapter_routes=True, model_path="fused")
     adapter = save_adapter(folder, tmp_path / "adapter", target_modules="|".join(runner._network.targets), spread=0.04)
     ours = runner_logprobs(runner, PROMPTS, adapters=[install(runner, adapter)] * len(PROMPTS))
     assert largest_error(ours, reference_logprobs(peft_model(folder, adapter), PROMPTS)) < 5e-4
 
 
-@pytest.mark.slow
-def test_an_adapter_of_the_latents_expansion_is_sent_to_the_packed_path(tmp_path):
-    folder = save_family(tmp_path / "model", "deepseek-v3")
-    adapter = save_adapter(folder, tmp_path / "adapter", target_modules=["kv_b_proj"], spread=0.04)
-    with pytest.raises(InvalidRequest, match="try --model_path packed"):
-        install(load(folder, enable_adapter_routes=True), adapter)
-    runner = load(folder, enable_adapter_routes=True, model_path="packed")
+@pytest.mark.parametrize(("family", "layer"), [("deepseek-v3", "kv_b_proj"), slow("gemma4-moe", "router.proj")])
+def test_a_server_of_adapters_takes_the_path_that_can_change_every_linear_layer(tmp_path, family, layer):
+    folder = save_family(tmp_path / "model", family)
+    adapter = save_adapter(folder, tmp_path / "adapter", target_modules=[layer], spread=0.04)
+    with pytest.raises(InvalidRequest, match="try --model_path"):
+        install(load(folder, enable_adapter_routes=True, model_path="fused"), adapter)
+    runner = load(folder, enable_adapter_routes=True)
     ours = runner_logprobs(runner, PROMPTS, adapters=[install(runner, adapter)] * len(PROMPTS))
     assert largest_error(ours, reference_logprobs(peft_model(folder, adapter), PROMPTS)) < 5e-4
 
