@@ -158,6 +158,8 @@ class Soak:
         return memory
 
     async def run(self, faults: Faults, seconds: float) -> None:
+        for _ in range(3):  # fills the cache of grammars, which a short first half would leave to the second
+            await asyncio.gather(faults.slow_masks(), faults.swelling_regexes())
         middle, end = await self.half(faults, seconds / 2), await self.half(faults, seconds / 2)
         self.faults["memory grew by 1% or more"] += end >= 1.01 * middle
         for case, texts in self.kept:
