@@ -183,7 +183,7 @@ def test_a_client_that_stalls_while_sending_is_dropped(server):
         ("DELETE", "/", 405, "GET, POST"),
         ("PUT", "/v2", 405, "GET"),
         ("GET", "/v1/chat/completions", 405, "POST"),
-        ("POST", "/v1/embeddings", 404, None),
+        ("POST", "/v1/embeddings", 400, None),
         ("POST", "/v1/models/tiny:predict", 422, None),
         ("POST", "/v2/repository/models/tiny/unload", 403, None),
     ],

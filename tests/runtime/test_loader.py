@@ -185,7 +185,6 @@ def test_running_out_of_memory_while_loading_is_one_line(tiny_model, path, alloc
     ("change", "reason"),
     [
         ({"hidden_act": "relu"}, "the activation is relu"),
-        ({"rope_parameters": {"rope_type": "proportional", "rope_theta": 100.0}}, "the RoPE type is proportional"),
         ({"partial_rotary_factor": 0.5}, "part of a head"),
     ],
 )

@@ -86,6 +86,8 @@ class RoutedMLP(Part):
     def weight_bytes(sizer: Sizer, index: int) -> int:
         (routing, spec), (_, stored) = _described(sizer.model), _find(sizer, index)
         total = FLOAT.nbytes(spec.count, spec.hidden, sizer.dtype)
+        if routing.bias:
+            total += spec.count * (2 * sizer.own(spec.width) + spec.hidden) * torch.float32.itemsize
         for expert in range(spec.count):
             *gate_up, (down, *whole) = stored.modules(expert)
             total += sizer.stored(f"{down}.weight", (whole[0], whole[1]), (spec.hidden, sizer.own(spec.width)))

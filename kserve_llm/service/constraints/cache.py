@@ -130,8 +130,7 @@ class Constraints:
                         raise Unavailable("the compiler of constraints has stopped; try again") from None
                 else:
                     self._proven = process
-                    writer.write(frame((seconds, arguments)))
-                    return await _answer_of(fork, reader, seconds)
+                    return await _answer_of(fork, reader, writer, arguments, seconds)
             finally:
                 writer.close()
 
@@ -160,9 +159,13 @@ class Constraints:
         return process
 
 
-async def _answer_of(fork: int, reader: asyncio.StreamReader, seconds: float) -> Any:
+async def _answer_of(
+    fork: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, arguments: object, seconds: float
+) -> Any:
     """A fork ends itself after `seconds`, unless it is stopped."""
-    deadline = time.monotonic() + seconds
+    question = frame((seconds, arguments))
+    deadline = time.monotonic() + seconds  # before the fork starts its own clock, or its end could pass for a crash
+    writer.write(question)
     try:
         return await asyncio.wait_for(receive(reader), seconds + _SILENCE)
     except TimeoutError:  # its end of the socket is still open, so the id is still its own

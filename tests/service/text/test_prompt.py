@@ -61,4 +61,4 @@ def test_an_empty_prompt_is_refused_where_the_model_has_no_bos():
     service = SimpleNamespace(prompts=prompts(), info=INFO)
     service.prompts.tokenizer.bos_token = None
     with pytest.raises(InvalidRequest, match="this model has no BOS"):
-        Service._encode(service, service.prompts, Request(prompts=[""], add_special_tokens=False), Parameters())
+        Service._encode(service, service.prompts, Request(prompts=[""], add_special_tokens=False), Parameters(), [])

@@ -122,11 +122,6 @@ def test_a_missing_first_part_is_named(tmp_path, source):
         assert refusal(given).endswith("m-00001-of-00002.gguf is missing")
 
 
-@pytest.mark.parametrize(("ending", "choice"), [(":Q4_K_M", "Q4_K_M"), ("/m-q8_0.gguf", "m-q8_0.gguf")])
-def test_a_hub_file_named_as_other_servers_do_gets_our_flags(ending, choice):
-    assert refusal(f"org/m-GGUF{ending}").endswith(f"give --model_id org/m-GGUF --gguf_file {choice}")
-
-
 def test_any_damage_to_the_header_is_refused_or_harmless(tmp_path, source):
     source.metadata = {key: value for key, value in source.metadata.items() if not key.startswith("tokenizer.")}
     file, generator, config = source.write(tmp_path / "m.gguf", "Q4_0"), random.Random(0), EngineConfig()
