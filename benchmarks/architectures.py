@@ -13,6 +13,7 @@ import tempfile
 import time
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -56,14 +57,14 @@ GEMMA = (  # Gemma-3-1B's attention, which is all that its cache depends on
 )
 TOY = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 16}
 TOY_LAYERS = {"num_hidden_layers": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
-TIMED = ("single", "busy")
+TIMED, ROUNDS = ("single", "busy"), 3
 SHORTER = 8  # the paths are compared on prompts and replies so many times shorter, since the general one is slow
 
 
 class Limit:
     """The least time that this machine could take for a step of one model."""
 
-    def __init__(self, config, state_bytes: int, gigabytes: float, gigaflops: float) -> None:
+    def __init__(self, config, state_bytes: int) -> None:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config)
         sizes = {name: weight.numel() for name, weight in model.named_parameters() if ".layers." in name}
@@ -75,7 +76,12 @@ class Limit:
         self._queries = attentions * config.num_attention_heads * config.head_dim
         self._token_bytes = attentions * 2 * config.num_key_value_heads * config.head_dim * 2
         self._state_bytes = (config.num_hidden_layers - attentions) * state_bytes
+
+    def measure(self) -> str:
+        """The machine's rates move with its host's other load, so each round has its own."""
+        gigabytes, gigaflops = measure_limits()
         self._bandwidth, self._rate = gigabytes * 1e9, gigaflops * 1e9
+        return f"{gigabytes:.1f} GB/s and {gigaflops:.0f} GFLOP/s"
 
     def seconds(self, batch: Batch, rows_by_expert: torch.Tensor) -> float:
         new, contexts, scored = batch.starts[1:] - batch.starts[:-1], batch.context_lens, len(batch.scored_rows)
@@ -126,20 +132,24 @@ def load(folder: str, path: str) -> Engine:
     return engine
 
 
-def time_shape(name: str, toy: bool, limits: tuple[float, float]) -> None:
+def time_shape(name: str, toy: bool) -> None:
     shape, pick = SHAPES[name], random.Random(0)
     settings = (
         shape.settings | (TOY | TOY_LAYERS if toy else {}) | {"max_position_embeddings": 4096, "eos_token_id": None}
     )
     config = AutoConfig.for_model(**settings)
-    limit, works = Limit(config, shape.state_bytes, *limits), [WORKLOADS[each] for each in TIMED]
+    limit, works = Limit(config, shape.state_bytes), [WORKLOADS[each] for each in TIMED]
     works = [shortened(work, 8) for work in works] if toy else works
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         engine = load(folder, "fused")
         print(f"\n{name}: {limit.parameters / 1e9:.2f}B parameters, on the {engine.info.kernels} kernels")
-        for workload, work in zip(TIMED, works, strict=True):
-            rate, share = run(engine, work, pick, limit)
+        rounds = []
+        for _ in range(1 if toy else ROUNDS):
+            rates = limit.measure()
+            rounds.append([run(engine, work, pick, limit) for work in works])
+            print(f"At {rates}:", ", ".join(f"{rate:.1f} ({share:.0%})" for rate, share in rounds[-1]), flush=True)
+        for workload, (rate, share) in zip(TIMED, np.median(rounds, axis=0), strict=True):
             print(f"{workload:8}{rate:.1f} tokens/s, {share:.0%} of the limit", flush=True)
         ours = [run(engine, shortened(work, SHORTER), pick)[0] for work in works]
         del engine
@@ -165,13 +175,11 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--shape", choices=names, nargs="+", default=names)
     parser.add_argument("--toy", action="store_true", help="tiny sizes, which only show that this works")
     options = parser.parse_args(arguments)
-    if timed := [name for name in options.shape if name in SHAPES]:
-        limits = measure_limits()
-        print("The limits: {:.1f} GB/s, {:.0f} GFLOP/s".format(*limits))
-        for name in timed:
-            time_shape(name, options.toy, limits)
-    if "Gemma-3" in options.shape:
-        count_tokens()
+    for name in options.shape:
+        if name in SHAPES:
+            time_shape(name, options.toy)
+        else:
+            count_tokens()
 
 
 if __name__ == "__main__":

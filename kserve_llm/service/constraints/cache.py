@@ -32,6 +32,8 @@ _SMALLEST_ENTRY = _CACHED_BYTES // 1024  # which bounds the number of grammars t
 # A compile gets a short try first, and only then a long one, so that slow constraints wait only for each other.
 _SHORT_TRY = 0.5  # seconds
 _SHORT_TRIES, _LONG_TRIES = 4, 2  # at once
+# Before both comes a try that takes only idle cores, so that a flood of new constraints leaves the others to the model.
+_IDLE_TRY, _IDLE_NICENESS = 0.25, 19
 _SILENCE, _START = 5.0, 60.0  # seconds without an answer after which a compiler is replaced: later, and at first
 _PENDING = 256  # distinct constraints that are compiling, or waiting to, for each tenant
 
@@ -102,15 +104,19 @@ class Constraints:
 
     async def _try(self, arguments: object, wanted: Callable[[], bool]) -> Any:
         longest = self._config.constraint_timeout
-        for slots, seconds in ((self._short_tries, min(longest, _SHORT_TRY)), (self._long_tries, longest)):
+        for slots, seconds, niceness in (
+            (self._short_tries, min(longest, _IDLE_TRY), _IDLE_NICENESS),
+            (self._short_tries, min(longest, _SHORT_TRY), 0),
+            (self._long_tries, longest, 0),
+        ):
             async with slots.take():
                 if not wanted():  # its clients have all left
                     break
                 with contextlib.suppress(TimeoutError):
-                    return await self._ask(arguments, seconds)
+                    return await self._ask(arguments, seconds, niceness)
         raise TimeoutError
 
-    async def _ask(self, arguments: object, seconds: float) -> Any:
+    async def _ask(self, arguments: object, seconds: float, niceness: int = 0) -> Any:
         """The answer of a fork, or None if it crashed. A compiler that gives no fork is replaced, and asked again."""
         for is_last in (False, True):
             try:
@@ -130,7 +136,7 @@ class Constraints:
                         raise Unavailable("the compiler of constraints has stopped; try again") from None
                 else:
                     self._proven = process
-                    return await _answer_of(fork, reader, writer, arguments, seconds)
+                    return await _answer_of(fork, reader, writer, frame((seconds, niceness, arguments)), seconds)
             finally:
                 writer.close()
 
@@ -160,10 +166,9 @@ class Constraints:
 
 
 async def _answer_of(
-    fork: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, arguments: object, seconds: float
+    fork: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, question: bytes, seconds: float
 ) -> Any:
     """A fork ends itself after `seconds`, unless it is stopped."""
-    question = frame((seconds, arguments))
     deadline = time.monotonic() + seconds  # before the fork starts its own clock, or its end could pass for a crash
     writer.write(question)
     try:

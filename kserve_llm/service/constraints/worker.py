@@ -25,9 +25,10 @@ def _answer(compiler: Compiler | None, channel: Channel) -> None:
     """In the fork. It gives its id, then sends its result or an error, or it dies."""
     limit_memory(_MEMORY_BYTES)
     channel.send(os.getpid())
-    seconds, (task, *arguments) = channel.receive()
+    seconds, niceness, (task, *arguments) = channel.receive()
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_REAL, seconds)
+    os.nice(niceness)
     threading.stack_size(STACK_BYTES // 8)  # what passes here has room to spare in the engine
     try:
         if task == "check":

@@ -105,7 +105,7 @@ async def test_the_backlog_is_bounded(constraints, monkeypatch):
 async def test_slow_compiles_hold_up_no_other_and_are_dropped_when_their_clients_leave(constraints, monkeypatch):
     tries, release, real = [], asyncio.Event(), constraints._ask
 
-    async def stalling(arguments, seconds):
+    async def stalling(arguments, seconds, niceness):
         if not arguments[1].value.startswith("slow"):
             return await real(arguments, 100)
         tries.append(seconds)
@@ -128,8 +128,25 @@ async def test_slow_compiles_hold_up_no_other_and_are_dropped_when_their_clients
 
 
 async def test_what_misses_the_short_try_gets_the_long_one(constraints, kit, monkeypatch):
+    monkeypatch.setattr(module, "_IDLE_TRY", 1e-5)
     monkeypatch.setattr(module, "_SHORT_TRY", 1e-5)
     assert kit.accepts(await ask(constraints, Constraint("regex", "second try")), "second try")
+
+
+async def test_the_first_try_takes_only_idle_cores(constraints, monkeypatch):
+    await ask(constraints, Constraint("regex", "loaded"))
+    monkeypatch.setattr(module, "_IDLE_TRY", 100)
+    compiling, compiler = asyncio.create_task(ask(constraints, SLOW)), psutil.Process(constraints._process.pid)
+
+    def idle_forks():
+        forks = [each.as_dict(["nice", "pid"]) for each in compiler.children()]
+        return [each["pid"] for each in forks if each["nice"] == 19]
+
+    await asyncio.to_thread(wait_for, idle_forks, "a fork of the lowest priority")
+    assert compiler.nice() == os.nice(0)
+    os.kill(idle_forks()[0], 9)
+    with pytest.raises(InvalidRequest):
+        await compiling
 
 
 async def test_a_slow_compile_is_refused_and_ends(kit):
@@ -162,11 +179,11 @@ async def test_a_compiler_that_stops_answering_is_replaced(constraints, monkeypa
 async def test_a_fork_that_stops_is_ended(constraints, monkeypatch):
     answer_of, forks = module._answer_of, []
 
-    def stopping(fork, reader, seconds):
+    def stopping(fork, reader, writer, question, seconds):
         forks.append(psutil.Process(fork))
         forks[-1].suspend()
         monkeypatch.setattr(module, "_SILENCE", 0.1)
-        return answer_of(fork, reader, 0)
+        return answer_of(fork, reader, writer, question, 0)
 
     monkeypatch.setattr(module, "_answer_of", stopping)
     with pytest.raises(TimeoutError):
