@@ -101,6 +101,22 @@ def chunks_survive_one_token_repeated(device, dtype):
     compare(trial, unchecked(device, dtype))
 
 
+def a_draft_may_overwrite_the_state_that_it_read(device, dtype):
+    """Its first token stores to that row, and each later one to a row of its own."""
+
+    def trial(kernels, counts):
+        layer, tokens = Layer(kernels, sum(counts), heads=1, value_dim=16), sum(counts)
+        layer.tails.copy_(layer.data.normal(*layer.tails.shape))
+        starts, ints = [0, *torch.tensor(counts).cumsum(0).tolist()], layer.data.ints
+        segments = Segments(ints(starts), ints([-1] * len(counts)), max(counts))
+        x, layout = layer.inputs(tokens)[0], StateLayout(segments, ints(starts[:-1]), ints([*range(tokens)]))
+        kernels.convolve(x, layer.convolution, layer.tails, layout, out := torch.empty_like(x))
+        return [out, layer.tails]
+
+    for counts in ([2], [1, 3, 4], [2, 5]):
+        compare(functools.partial(trial, counts=counts), unchecked(device, dtype))
+
+
 def a_broken_scan_gives_way(device):
     """First without its chunks, and then to the reference."""
     trial = functools.partial(recurrent_check.scan, counts=[17], heads=1, key_heads=1, value_dim=16)
@@ -146,7 +162,7 @@ def compiles(capability, dtype, model):
 
     layer = Layer(unchecked("cpu", dtype), 2, **REAL[model])
     with _compiling(capability) as compiled:
-        for counts in ([1], [40, 1], [1, 1], [17], [3, 64]):
+        for counts in ([1], [40, 1], [1, 1], [17], [3, 64], [2, 1]):
             layer.step(*layer.inputs(sum(counts)), counts)
     return sorted((kernel.name, kernel.metadata.shared) for kernel in compiled.values())
 

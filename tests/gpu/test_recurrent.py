@@ -41,6 +41,10 @@ def test_chunks_survive_one_token_repeated():
     recurrent_checks.chunks_survive_one_token_repeated(GPU, "bfloat16")
 
 
+def test_a_draft_may_overwrite_the_state_that_it_read():
+    recurrent_checks.a_draft_may_overwrite_the_state_that_it_read(GPU, "bfloat16")
+
+
 def assert_in_graphs(runner):
     assert (runner.info.kernels, runner.kernels.replaced) == ("triton", [])
     assert runner.graph_states is not None

@@ -14,7 +14,7 @@ from kserve_llm.kernels.cuda.tiles import cdiv, padded
 from kserve_llm.kernels.recurrent import UNIT_EPS, Convolution, Scan, StateLayout
 
 _EPS = tl.constexpr(UNIT_EPS)
-_FEW_ROWS = tl.constexpr(4)  # that a convolution takes one at a time
+_FEW_ROWS = tl.constexpr(4)  # that a convolution takes in a small tile
 _SHORT_ROWS = 16  # that a scan takes one at a time; more than any draft has
 _CHUNK_LEVELS = 6  # a chunk has two to the power of this many tokens
 _BAND = 32  # value features in one program
@@ -68,9 +68,11 @@ def _convolve(
     start, read = tl.load(starts + sequence), tl.load(reads + sequence).to(tl.int64)
     count = tl.load(starts + sequence + 1) - start
     x, out, writes = x + start.to(tl.int64) * x_stride, out + start.to(tl.int64) * out_stride, writes + start
+    # The tokens that need the old state share one tile, since the first of them may overwrite it.
+    SMALL: tl.constexpr = 1 if ROWS == 1 else _FEW_ROWS
     if count <= _FEW_ROWS:
         _convolve_rows(
-            x, out, weight, bias, states, writes, read, count, x_stride, out_stride, TAPS, CHANNELS, SILU, 1, BLOCK
+            x, out, weight, bias, states, writes, read, count, x_stride, out_stride, TAPS, CHANNELS, SILU, SMALL, BLOCK
         )
     else:
         _convolve_rows(
@@ -80,7 +82,7 @@ def _convolve(
 
 def convolve(x: Tensor, spec: Convolution, states: Tensor, layout: StateLayout, out: Tensor) -> None:
     taps, channels = spec.weight.shape
-    rows, block = (1, 512) if layout.segments.max_rows <= _FEW_ROWS.value else (64, 64)
+    rows, block = (1, 512) if layout.segments.max_rows == 1 else (64, 64)
     _convolve[(cdiv(channels, block), len(layout.reads))](
         x, out, spec.weight, spec.bias, states, layout.segments.starts, layout.reads, layout.writes, x.stride(0),
         out.stride(0), taps, channels, spec.silu, rows, block,

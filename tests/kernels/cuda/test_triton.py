@@ -207,6 +207,10 @@ def test_recurrent_kernels_in_hard_cases(interpreted):
     interpreted(recurrent_checks.a_broken_scan_gives_way, "cpu")
 
 
+def test_a_draft_may_overwrite_the_state_that_it_read(interpreted):
+    interpreted(recurrent_checks.a_draft_may_overwrite_the_state_that_it_read, "cpu", "float32")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("capability", "dtype", "model"),
