@@ -52,8 +52,8 @@ def load(model, adapter, run_ahead, **settings):
 
 
 def random_job(rng, job_id, texts, adapter):
-    """Its prompt may be an earlier prompt with its reply, so that it finds the blocks that drafts were written to."""
-    prompt = rng.choice(texts)[: rng.choice([1, 17, 33, 49, 65])] + rng.choices(range(8, 400), k=rng.randrange(3))
+    """Its prompt may be a recent prompt with its reply, so that it finds the blocks that drafts were written to."""
+    prompt = rng.choice(texts[-3:])[: rng.choice([1, 17, 33, 49, 65])] + rng.choices(range(8, 400), k=rng.randrange(3))
     settings = {name: value for option in OPTIONS if rng.random() < 0.35 for name, value in option.items()}
     room = CONTEXT - len(prompt)
     most = rng.choice([room, rng.randrange(room)])
