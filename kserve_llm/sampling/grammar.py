@@ -56,7 +56,8 @@ class _CompiledGrammar:
         return compiled_bytes(self._source) + _BYTES_A_FUEL * self._fuel
 
     def renew(self) -> None:
-        matcher = new_matcher(self.vocabulary, self._source, verbose=True)
+        # The compiler has held the grammar to the first limit. What is left of that pays for catching up with a reply.
+        matcher = new_matcher(self.vocabulary, self._source, verbose=True, initial_lexer_fuel=2**60)
         self._fuel = self._first_fuel = _fuel_spent(matcher)
         self.matcher, self._unmeasured = matcher, 0.0
 
@@ -142,13 +143,14 @@ class GrammarMatcher:
 
     def _checked(self, step: Callable[[], T], may_renew: bool = True) -> T:
         """A matcher never raises. In its error state it allows only EOS, which would look like a clean end."""
-        if self._origin is not self._compiled.matcher and not self._matcher.is_error():
+        if moves := self._origin is not self._compiled.matcher and not self._matcher.is_error():
             self._move_on()
         result = step()
         if not self._matcher.is_error():
             return result
         error = self._matcher.get_error().partition("\n")[0]
-        if may_renew and "lexer error" in error:  # perhaps through other sequences' use
+        # Other sequences may have filled the lexer, or left it too little fuel to catch up, which any error can mean.
+        if may_renew and (moves or "lexer error" in error):
             self._compiled.renew()
             self._move_on()
             return self._checked(step, may_renew=False)
@@ -258,10 +260,10 @@ def _hide_special_tokens(layout: dict[str, Any]) -> None:
     model["merges"] = [[a, b] for a, b in model["merges"] if not (a in names or b in names or a + b in names)]
 
 
-def new_matcher(vocabulary: LLTokenizer, source: str, verbose: bool = False) -> LLMatcher:
+def new_matcher(vocabulary: LLTokenizer, source: str, verbose: bool = False, **limits: Any) -> LLMatcher:
     from llguidance import LLMatcher, LLParserLimits
 
-    return LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=verbose, **_LIMITS))
+    return LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=verbose, **_LIMITS | limits))
 
 
 def _fuel_spent(matcher: LLMatcher) -> int:

@@ -165,10 +165,10 @@ def test_a_grammar_compiles_once_and_a_slow_one_holds_up_no_other(tmp_path, monk
     kit, release, compiled, new_matcher = Kit(tmp_path), threading.Event(), [], grammar.new_matcher
     slow, quick = GrammarSpec('start: "slow"'), GrammarSpec('start: "quick"')
 
-    def held(vocabulary, source, verbose):
+    def held(vocabulary, source, **options):
         compiled.append(source)
         assert source != slow.source or release.wait(120)
-        return new_matcher(vocabulary, source, verbose)
+        return new_matcher(vocabulary, source, **options)
 
     monkeypatch.setattr(grammar, "new_matcher", held)
     monkeypatch.setattr(grammar, "_CACHED_BYTES", 3 * grammar._BYTES_A_GRAMMAR)
@@ -215,3 +215,17 @@ def test_a_lexer_that_has_grown_is_replaced_under_its_sequences(tmp_path, monkey
     write_letters(kit, sibling, 60, random.Random(1))
     assert masks + write_letters(kit, guide, 30, rng) == expected
     assert guide._origin is not first
+
+
+def test_a_new_lexer_catches_up_with_a_reply_of_any_cost(tmp_path):
+    kit, item = Kit(tmp_path), {"type": "string", "maxLength": 100, "pattern": r"^(?:\S+\s+){0,9}\S+$"}
+    spec, rng = kit.spec("json", {"type": "array", "items": item}), random.Random(0)
+    guide, sibling = (kit.grammars.compile(spec).result() for _ in range(2))
+    texts = [" ".join("x" * rng.randint(1, 9) for _ in range(9)) for _ in range(3)]
+    for token in kit.spell('["' + '","'.join(texts)):
+        guide.masks([])
+        guide.accept(token)
+    expected = allowed(guide.masks([])[0])
+    guide._compiled.renew()
+    sibling.masks([])  # which leaves the lexer one step's fuel
+    assert allowed(guide.masks([])[0]) == expected
