@@ -20,10 +20,20 @@ def server(tiny_model):
         yield server
 
 
-@pytest.mark.parametrize("spec", sorted((ROOT / "openapi").iterdir()), ids=lambda path: path.stem)
-def test_made_up_requests(server, spec, tmp_path):
+def fuzz(server, spec, folder, *options):
     command = [Path(sys.executable).with_name("schemathesis"), "run", spec, "--url", server.url, "--checks", CHECKS]
     command += ["--max-examples", "80", "--seed", "1", "--phases", "fuzzing", "--suppress-health-check", "all"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    result = subprocess.run([*command, *options], cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-2000:]
     assert "Traceback" not in server.log()
+
+
+@pytest.mark.parametrize("spec", sorted((ROOT / "openapi").iterdir()), ids=lambda path: path.stem)
+def test_made_up_requests(server, spec, tmp_path):
+    fuzz(server, spec, tmp_path)
+
+
+def test_made_up_predictions(tmp_path):
+    with serve("sentence-transformers/all-MiniLM-L6-v2", "--model_name", "0", "--threads", 1) as server:
+        # Schemathesis makes up the name 0 most often.
+        fuzz(server, ROOT / "openapi/v2.json", tmp_path, "--include-path-regex", ":predict|/infer")

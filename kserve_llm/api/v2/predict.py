@@ -51,6 +51,13 @@ class PredictRequest(EmbeddingFields):
         return Predictions(generation, service, {"model_name": target.name, "model_version": target.version})
 
 
+class PredictError(ResponseDict):
+    """Why a request was refused or failed. KServe itself answers for any name but an embedder's or a classifier's."""
+
+    error: str
+    """What went wrong."""
+
+
 class PredictResponse(ResponseDict):
     """The answers."""
 

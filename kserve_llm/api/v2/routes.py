@@ -228,5 +228,11 @@ ROUTES = [
         _of_a_model("/generate_stream"), generate_stream, schemas.GenerateRequest, event=schemas.GenerateStreamResponse
     ),
     V2.post(_of_a_model("/infer"), infer, schemas.InferRequest, schemas.InferResponse),
-    V2.post(["/v1/models/{name:path}:predict"], predict.predict, predict.PredictRequest, predict.PredictResponse),
+    V2.post(
+        ["/v1/models/{name:path}:predict"],
+        predict.predict,
+        predict.PredictRequest,
+        predict.PredictResponse,
+        error=predict.PredictError,
+    ),
 ]
