@@ -1,5 +1,6 @@
 """Requests made up from openapi/: none gives a 5xx, and no reply is off its schema."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -25,7 +26,9 @@ def fuzz(server, spec, folder, *options):
     command += ["--max-examples", "80", "--seed", "1", "--phases", "fuzzing", "--suppress-health-check", "all"]
     result = subprocess.run([*command, *options], cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-2000:]
-    assert "Traceback" not in server.log()
+    records = re.split(r"\n(?=\d{4}-\d\d-\d\d )", server.log())
+    # KServe logs each of its own refusals with a traceback.
+    assert not [each for each in records if "Traceback" in each and "\nkserve.errors." not in each]
 
 
 @pytest.mark.parametrize("spec", sorted((ROOT / "openapi").iterdir()), ids=lambda path: path.stem)

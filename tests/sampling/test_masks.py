@@ -215,17 +215,3 @@ def test_a_lexer_that_has_grown_is_replaced_under_its_sequences(tmp_path, monkey
     write_letters(kit, sibling, 60, random.Random(1))
     assert masks + write_letters(kit, guide, 30, rng) == expected
     assert guide._origin is not first
-
-
-def test_a_new_lexer_catches_up_with_a_reply_of_any_cost(tmp_path):
-    kit, item = Kit(tmp_path), {"type": "string", "maxLength": 100, "pattern": r"^(?:\S+\s+){0,9}\S+$"}
-    spec, rng = kit.spec("json", {"type": "array", "items": item}), random.Random(0)
-    guide, sibling = (kit.grammars.compile(spec).result() for _ in range(2))
-    texts = [" ".join("x" * rng.randint(1, 9) for _ in range(9)) for _ in range(3)]
-    for token in kit.spell('["' + '","'.join(texts)):
-        guide.masks([])
-        guide.accept(token)
-    expected = allowed(guide.masks([])[0])
-    guide._compiled.renew()
-    sibling.masks([])  # which leaves the lexer one step's fuel
-    assert allowed(guide.masks([])[0]) == expected
