@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from tokenizers import models
+
 from kserve_llm.errors import StartupError
 from kserve_llm.storage.gguf import is_gguf
 from kserve_llm.storage.model import one_line, read_json
@@ -17,15 +19,25 @@ def read_tokenizer(folder: str | Path, trust_remote_code: bool, name: str | None
     """
     try:
         tokenizer = _read(Path(folder), trust_remote_code)
-        if tokenizer.is_fast:  # a file may hold these from training, and the first call would turn them off
-            tokenizer.backend_tokenizer.no_truncation()
-            tokenizer.backend_tokenizer.no_padding()
+        make_stateless(tokenizer)
         usable = bool(tokenizer.encode("a", add_special_tokens=False))
     except Exception as error:  # each class fails in its own way
         raise StartupError(f"cannot load the tokenizer of {name or folder}: {one_line(error)}") from None
     if not usable:
         raise StartupError(f"{name or folder} has no tokenizer files, such as tokenizer.json")
     return tokenizer
+
+
+def make_stateless(tokenizer: Any) -> None:
+    """Turn off whatever would let one request's encoding leave a trace for the next."""
+    if tokenizer.is_fast:
+        core = tokenizer.backend_tokenizer
+        # A file may hold these from training, and the first call would turn them off.
+        core.no_truncation()
+        core.no_padding()
+        # The cache of words has no bound in bytes: each thread may keep 120 MB, even after the tokenizer has gone.
+        if isinstance(core.model, models.BPE | models.Unigram):
+            core.model._resize_cache(0)
 
 
 def tokenizer_eos_ids(folder: str | Path, trust_remote_code: bool) -> frozenset[int]:

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 
 from kserve_llm.errors import StartupError
 from kserve_llm.storage.tokenizer import read_tokenizer, tokenizer_eos_ids
+from tests.support.memory import held_bytes, long_words
 from tests.support.server import SMOL
 from tests.support.tiny import EOS, tiny_tokenizer
 
@@ -57,6 +58,15 @@ def test_settings_left_from_training_are_off_before_any_thread_encodes(tmp_path)
     saved.save_pretrained(tmp_path)
     assert read_tokenizer(tmp_path, False).backend_tokenizer.truncation is None
     assert tokenizer_eos_ids(tmp_path, False) == {EOS}
+
+
+@pytest.mark.parametrize("model", [SMOL, "google/flan-t5-small"])  # BPE and Unigram
+def test_a_tokenizer_keeps_none_of_the_words_that_it_has_read(tmp_path, model):
+    tokenizer, words = read_tokenizer(copy_files(model, tmp_path, "tokenizer.json"), False), long_words()
+    before = held_bytes()
+    for word in words:
+        tokenizer.encode(word)
+    assert held_bytes() - before < 8e6
 
 
 def test_a_folder_without_a_tokenizer_is_refused_by_name(tmp_path):

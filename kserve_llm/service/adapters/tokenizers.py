@@ -21,6 +21,7 @@ from kserve_llm.service.text.prompt import Prompts
 from kserve_llm.service.text.vocabulary import Vocabulary
 from kserve_llm.storage.adapter import TOKENIZER, naming_file
 from kserve_llm.storage.text import decode_lines
+from kserve_llm.storage.tokenizer import make_stateless
 from kserve_llm.system.threads import Pool, SingleFlight
 from kserve_llm.types import ModelInfo
 
@@ -117,6 +118,7 @@ class AdapterTokenizers:
             file.write(layout)
             file.flush()
             tokenizer = PreTrainedTokenizerFast(tokenizer_file=(path := file.name))
+            make_stateless(tokenizer)
         tokenizer = self._with_named_tokens(tokenizer, files)
         ends = info.eos_token_ids | files.eos_token_ids | ({tokenizer.eos_token_id} - {None})
         if wrong := [token for token in ends if not 0 <= token < info.vocab_size]:

@@ -11,6 +11,7 @@ import pytest
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.service.request import AdapterRef, Chat, Message
 from tests.support.adapters import CHATML, save_chatml_tokenizer
+from tests.support.memory import held_bytes, long_words
 from tests.support.tiny import BOS, CHAT_TEMPLATE, EOS, SECOND_EOS, tiny_tokenizer
 
 CHAT = Chat(messages=[Message("user", "fox")])
@@ -53,6 +54,16 @@ async def test_the_tokenizer_the_template_and_the_end_tokens_go_together(open_st
     assert pipeline.prompts.eos_token_ids == {EOS, SECOND_EOS, 7, 9}
     copy("bare")
     assert await pipeline_of(store, "a", "bare") is pipeline
+
+
+async def test_an_adapters_tokenizer_keeps_none_of_the_words_that_it_has_read(open_store, copy):
+    store = await open_store()
+    save_chatml_tokenizer(copy())
+    tokenizer, words = (await pipeline_of(store, "a")).prompts.tokenizer, long_words()
+    before = held_bytes()
+    for word in words:
+        tokenizer.encode(word)
+    assert held_bytes() - before < 8e6
 
 
 async def test_the_operators_template_replaces_only_a_copy_of_the_models(open_store, copy):
