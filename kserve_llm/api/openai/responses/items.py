@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-import orjson
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from kserve_llm.api.fields.base import Ignored, Kind, RequestSchema
@@ -176,7 +175,7 @@ def found_tools(items: Iterable[Item]) -> list[AnyTool]:
     return [tool for item in items if isinstance(item, FoundToolsItem) for tool in item.tools]
 
 
-def as_stored(item: Item, item_id: str) -> bytes:
+def as_stored(item: Item, item_id: str) -> dict[str, Any]:
     """The item as OpenAI lists it: with an id, a type and a status, and a message's text in parts."""
     fields = {"status": "completed", **item.model_dump(exclude_unset=True, warnings=False), "id": item_id}
     if isinstance(item, InputMessage):
@@ -187,7 +186,7 @@ def as_stored(item: Item, item_id: str) -> bytes:
             for each in given
         ]
         fields |= {"type": "message", "content": content}
-    return orjson.dumps(fields)
+    return fields
 
 
 def messages_of(items: Sequence[Item]) -> list[Message]:

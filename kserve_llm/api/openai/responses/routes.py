@@ -17,7 +17,7 @@ from kserve_llm.api.openai.responses.builder import ResponseBuilder
 from kserve_llm.api.openai.responses.items import HostedCallItem, Item, ItemReference, as_stored
 from kserve_llm.api.openai.responses.output import ModelResponse, ResponseEvent
 from kserve_llm.api.openai.responses.request import ResponseRequest
-from kserve_llm.api.openai.responses.store import ResponseStore, StoredItem, StoredResponse
+from kserve_llm.api.openai.responses.store import ResponseStore, StoredItem, StoredResponse, stored_json
 from kserve_llm.api.openai.responses.tools import HostedTool
 from kserve_llm.errors import InvalidRequest, NotFound, RequestError, excerpt
 from kserve_llm.service.catalog import Catalog
@@ -114,10 +114,10 @@ def _to_store(response: ModelResponse, items: list[Item | StoredItem]) -> Stored
     for item in items:
         if not isinstance(item, StoredItem):
             item_id = item.id or new_id("item_")
-            item = StoredItem(item_id, as_stored(item, item_id), findable=not item.id)
+            item = StoredItem(item_id, stored_json(as_stored(item, item_id)), findable=not item.id)
         inputs.append(item)
-    outputs = [StoredItem(item["id"], orjson.dumps(item), findable=True) for item in response["output"]]
-    return StoredResponse(orjson.dumps(response), inputs, outputs)
+    outputs = [StoredItem(item["id"], stored_json(item), findable=True) for item in response["output"]]
+    return StoredResponse(stored_json(response), inputs, outputs)
 
 
 async def respond(call: Call) -> Response | EventStream:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+import orjson
 from cachetools import TTLCache
 
 from kserve_llm.config import Config
@@ -15,6 +16,11 @@ from kserve_llm.config import Config
 logger = logging.getLogger(__name__)
 _ITEM_OVERHEAD = 600  # bytes of Python objects around an item or a response
 _SWEEP_SECONDS = 60.0
+
+
+def stored_json(value: object) -> bytes:
+    """A copy, since orjson's own result keeps its whole buffer: at least 4 KiB, and often ten times its length."""
+    return bytes(memoryview(orjson.dumps(value)))
 
 
 @dataclass(frozen=True)

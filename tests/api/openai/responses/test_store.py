@@ -1,9 +1,11 @@
 import asyncio
+import tracemalloc
 
 import httpx
 import openai
 import pytest
 
+from kserve_llm.api.openai.responses.routes import _ITEM, _to_store
 from kserve_llm.api.openai.responses.store import ResponseStore, StoredItem, StoredResponse
 from kserve_llm.config import Config
 from tests.api.openai.kit import HELLO, WEATHER, call_text, post, refusal, say
@@ -118,6 +120,20 @@ async def test_the_store_is_bounded_in_bytes(caplog):
     assert [name for name in "abcdef" if store.get(b"", name)] == ["c", "d", "e"]
     assert [name for name in "abcdef" if store.item(b"", f"msg_{name}")] == ["c", "d", "e"]
     assert "--response_store_size" in caplog.text
+
+
+@pytest.mark.parametrize("characters", [1, 5000])
+async def test_a_full_store_takes_no_more_memory_than_its_limit(characters):
+    store, text = ResponseStore(Config(response_store_size=1_000_000)), "a" * characters
+    items = [_ITEM.validate_python({"role": "user", "content": text})]
+    tracemalloc.start()
+    try:
+        for name in map(str, range(1000)):
+            store.put(b"", name, _to_store({"id": name, "output": [{"id": f"msg_{name}", "text": text}]}, items))
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert 500_000 < held <= 1_000_000
 
 
 async def test_a_busy_owner_pushes_out_only_its_own_responses():
