@@ -1,6 +1,7 @@
 """One served model: its life from loading to draining, and the way in for every request."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import secrets
@@ -152,7 +153,8 @@ class Service:
             account.sequences += count
             try:
                 async with asyncio.timeout(self.config.request_timeout):
-                    return await self._admit(request, arrived)
+                    with contextlib.ExitStack() as held:
+                        return await self._admit(request, arrived, held)
             finally:
                 self._preparing -= count
                 account.sequences -= count
@@ -162,7 +164,8 @@ class Service:
             error.field = request.field_names.get(error.field or "", error.field)
             raise
 
-    async def _admit(self, request: Request, arrived: float) -> Generation:
+    async def _admit(self, request: Request, arrived: float, held: contextlib.ExitStack) -> Generation:
+        """`held` lets go of the adapter and the grammars if this fails. Otherwise the generation takes them over."""
         tenant = CALLER.get()
         account, share, salt = (
             self.accounts.of(tenant),
@@ -182,8 +185,9 @@ class Service:
             if resolved and any(files.changes_tower for _, files, _ in resolved.members):
                 raise InvalidRequest("must hold no image: the adapter's vision weights are not applied", field="prompt")
             request = replace(request, prompts=marked)
-        texts = [*marked, *(each.layout.text for each in images)]
-        prompts = await pipeline.run(texts, lambda: self._encode(pipeline.prompts, request, parameters, images))
+        prompts = await pipeline.run(
+            marked, lambda: self._encode(pipeline.prompts, request, parameters, images), images
+        )
         samplings = [
             validate.sampling_for(parameters, request.parameters, len(prompt.ids), self.info, request.clamp_max_tokens)
             for prompt in (prompts[:1] if request.pooling else prompts)  # texts that are pooled share one
@@ -203,13 +207,11 @@ class Service:
                 enforcements.append(await pipeline.constraints.enforcement(request.constraint, prompt.plan))
         grammars = {each.grammar.source for each in enforcements if each.grammar}
         lease = await self.adapters.acquire(resolved) if resolved else None
-        try:
-            account.limiter.require(tokens)  # others may have spent them while this waited for a grammar or an adapter
-            self._held_grammars.hold(tenant.name, grammars)
-        except RequestError:
-            if lease:
-                lease.release()
-            raise
+        if lease:
+            held.callback(lease.release)
+        account.limiter.require(tokens)  # others may have spent them while this waited for a grammar or an adapter
+        self._held_grammars.hold(tenant.name, grammars)
+        held.callback(self._held_grammars.release, tenant.name, grammars)
         choices, continues = list[Choice](), self.info.encoder_len is None
         for prompt, sampling, enforcement in zip(prompts, itertools.cycle(samplings), enforcements):
             for choice in range(request.n):
@@ -237,10 +239,9 @@ class Service:
         )
         left = arrived + config.request_timeout - time.monotonic()
         deadline = asyncio.get_running_loop().call_later(left, lambda: generation.close(self._too_late()))
-        generation.ended.add_done_callback(lambda _: deadline.cancel())
-        generation.ended.add_done_callback(lambda _: self._held_grammars.release(tenant.name, grammars))
-        if lease is not None:
-            generation.ended.add_done_callback(lambda _: lease.release())
+        held.callback(deadline.cancel)
+        until_ended = held.pop_all()
+        generation.ended.add_done_callback(lambda _: until_ended.close())
         account.sequences += len(choices)
         account.charge_prompt(generation.prompt_tokens)
         self._jobs |= {choice.job.id: generation for choice in choices}

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.service.adapters.sandbox import OverLimit
 from kserve_llm.service.constraints.cache import Constraints
+from kserve_llm.service.images.placing import ReadImage
 from kserve_llm.service.images.reader import ImageReader
 from kserve_llm.service.request import Chat, Prompt
 from kserve_llm.service.text.prompt import Prompts
@@ -33,9 +34,9 @@ class TextPipeline:
         self._threads = _FOR_ADAPTERS if of_adapter else _FOR_MODELS
         self._turns = [asyncio.Lock() if of_adapter else contextlib.nullcontext() for _ in ("ordinary", "large")]
 
-    async def run(self, prompts: Sequence[Prompt], work: Callable[[], T]) -> T:
-        """`prompts` are what `work` reads, and say how large it is."""
-        size = _size_of(prompts)
+    async def run(self, prompts: Sequence[Prompt], work: Callable[[], T], images: Sequence[ReadImage] = ()) -> T:
+        """`prompts` and `images` are what `work` reads, and say how large it is."""
+        size = _size_of([*prompts, *(each.layout.text for each in images)])
         try:
             async with self._turns[size > _LARGE_PROMPT]:
                 return await self._threads.run(work, size=size)
@@ -44,8 +45,10 @@ class TextPipeline:
 
     async def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
         (prompt,), images = await self.images.read([prompt], CALLER.get().salted(None))
-        texts = [prompt, *(each.layout.text for each in images)]
-        return (await self.run(texts, lambda: self.prompts.encode(prompt, add_special_tokens, None, images))).ids
+        encoded = await self.run(
+            [prompt], lambda: self.prompts.encode(prompt, add_special_tokens, None, images), images
+        )
+        return encoded.ids
 
     async def token_spans(self, text: str, add_special_tokens: bool | None = None) -> list[tuple[int, int, int]]:
         return await self.run([text], lambda: self.prompts.spans(text, add_special_tokens))

@@ -40,6 +40,10 @@ async def test_a_request_holds_its_grammar_until_it_ends(tiny_model, monkeypatch
             (await ask(pattern)).close()
         await asyncio.sleep(0)
         monkeypatch.setattr("kserve_llm.service.constraints.held._MOST_BYTES", 1)
+        with monkeypatch.context() as patch:  # one that fails unexpectedly holds nothing
+            patch.setattr("kserve_llm.service.generate.Choice", None)
+            with pytest.raises(TypeError):
+                await ask("b+")
         first = await ask("a+")
         with pytest.raises(Overloaded, match="unfinished requests"):
             await ask("b+")
