@@ -24,6 +24,7 @@ from kserve_llm.api.v2.proto import TRITON, config_response, infer_response, rea
 from kserve_llm.api.v2.routes import config_of, metadata_of
 from kserve_llm.errors import DeadlineExceeded, InvalidRequest, NotFound, RequestError
 from kserve_llm.host.app import OtherModels
+from kserve_llm.host.grpc_limits import CallLimits
 from kserve_llm.host.health import Health
 from kserve_llm.service.catalog import Catalog
 from kserve_llm.tenant import CALLER
@@ -65,16 +66,32 @@ def grpc_server(
         "grpc.max_receive_message_length": min(catalog.config.max_body_size, args.grpc_max_receive_message_length),
         "grpc.max_send_message_length": args.grpc_max_send_message_length,
         "grpc.max_allowed_incoming_connections": catalog.config.max_connections,
+        # A connection that says nothing must not keep its place. An idle client connects again by itself.
+        "grpc.server_handshake_timeout_ms": _milliseconds(catalog.config.client_timeout),
+        "grpc.max_connection_idle_ms": _milliseconds(server._rest_server.config.timeout_keep_alive),
         "grpc.so_reuseport": 0,  # or a second server would silently take half of the calls
     }
     handler = grpc.method_handlers_generic_handler(_SERVICE, handlers)
-    listener = grpc.aio.server(handlers=[handler], options=list(options.items()))
+    limits = CallLimits(catalog.config, keys, ours.refuse)
+    listener = grpc.aio.server(handlers=[handler], interceptors=[limits], options=list(options.items()))
     Health({"": ours.is_ready, _SERVICE: ours.is_ready, "liveness": ours.is_live}).add_to(listener)
     return listener
 
 
+def _milliseconds(seconds: float) -> int:
+    return int(1000 * min(max(seconds, 1), 86400))  # gRPC takes 32 bits
+
+
 def _code(error: RequestError) -> grpc.StatusCode:
     return _CODES.get(error.status, grpc.StatusCode.INTERNAL)
+
+
+def _fail(context: Any, record: RequestRecord) -> None:
+    """`abort` would raise, and gRPC keeps that traceback, with its frames and the request in them."""
+    assert record.error is not None
+    context.set_code(_code(record.error))
+    context.set_details(str(record.error))
+    context.set_trailing_metadata(tuple(record.limit_headers().items()))
 
 
 def _decoded(message: Any, raw: bytes) -> Any:
@@ -117,6 +134,12 @@ class _Servicer:
                 record.generation.close()
             self.log.write(record)
 
+    def refuse(self, method: str, context: Any, error: RequestError) -> None:
+        """For a call that never reaches its method."""
+        with self._logged(record := self._new_record(method, context)):
+            raise error
+        _fail(context, record)
+
     def unary(self, method: str, message: Any, answer: Callable[..., Awaitable[Any]], probe: bool = False) -> Any:
         async def handle(raw: bytes, context: Any) -> Any:
             record = self._new_record(method, context, probe)
@@ -134,11 +157,7 @@ class _Servicer:
                 reply = await (answer(request, record) if theirs is None else self._stock(method, theirs, context))
                 context.set_trailing_metadata(tuple(record.limit_headers().items()))
                 return reply.SerializeToString()
-            assert record.error is not None
-            # `abort` would raise, and gRPC keeps that traceback, with this frame and the request in it.
-            context.set_code(_code(record.error))
-            context.set_details(str(record.error))
-            context.set_trailing_metadata(tuple(record.limit_headers().items()))
+            _fail(context, record)
             return b""
 
         return grpc.unary_unary_rpc_method_handler(handle)

@@ -1,7 +1,9 @@
 """Small helpers for gRPC calls, bare connections and the JSON log."""
 
+import contextlib
 import json
 import socket
+import threading
 
 import grpc
 import httpx
@@ -25,6 +27,16 @@ def refusal(call):
     with pytest.raises(grpc.RpcError) as caught:
         call()
     return caught.value.code().name, caught.value.details()
+
+
+@contextlib.contextmanager
+def silence():
+    """For gRPC calls that send no message until the block ends."""
+    ended = threading.Event()
+    try:
+        yield iter(ended.wait, True)
+    finally:
+        ended.set()
 
 
 def logged(server, request_id):

@@ -127,6 +127,18 @@ def test_silent_connections_make_room_for_one_that_asks(server):
 
 
 @pytest.mark.slow
+def test_idle_grpc_connections_give_up_their_places_and_their_clients_go_on(tiny_model):
+    flags = ["--max_connections", 2, "--timeout-keep-alive", 2, "--kv_cache_size", "16Mi"]
+    with serve(tiny_model, *flags) as server, contextlib.ExitStack() as stack:
+        options = [("grpc.use_local_subchannel_pool", 1)]  # or they would share one connection
+        channels = [stack.enter_context(grpc.insecure_channel(server.grpc, options)) for _ in range(3)]
+        first, second, third = (each.unary_unary("/inference.GRPCInferenceService/ServerLive") for each in channels)
+        assert first(b"") == second(b"")
+        assert refusal(lambda: third(b""))[0] == "UNAVAILABLE"
+        assert third(b"", wait_for_ready=True, timeout=60) == first(b"", wait_for_ready=True, timeout=60)
+
+
+@pytest.mark.slow
 def test_with_no_descriptors_left_a_request_gets_a_503_that_says_so_and_nothing_is_remembered(server):
     web, chat = psutil.Process(server.process.pid), {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
     asked = [{"model": "tuned"}, {"model": "own-words"}, {"guided_regex": "[ab]{3}"}]

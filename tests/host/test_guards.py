@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -9,7 +10,7 @@ import httpx
 import pytest
 
 from tests.api.v2.kit import ENDLESS, body, connect, generate, stream, wait_for_load, wait_until_idle
-from tests.host.kit import infer_request, logged, raw_connection, refusal
+from tests.host.kit import infer_request, logged, raw_connection, refusal, silence
 from tests.support.server import KEYED, KEYS, ORIGIN, wait_for
 
 LONG = ENDLESS | {"max_tokens": 900}
@@ -110,6 +111,21 @@ def test_size_and_depth_are_limited_on_our_routes_and_kserves(client, path):
         response = client.post(client.root + path, content=content)
         assert response.is_client_error
         assert flag in response.text
+
+
+def test_grpc_waits_only_so_long_for_a_connection_or_a_call_that_says_nothing(server, stub):
+    host, port = server.grpc.split(":")
+    methods = ["/inference.GRPCInferenceService/ModelInfer", "/grpc.health.v1.Health/Check"]
+    with socket.create_connection((host, port), timeout=60) as unspoken, silence() as nothing:
+        calls = [stub.channel.stream_unary(method).future(nothing, timeout=60) for method in methods]
+        late = ("DEADLINE_EXCEEDED", "the message must arrive within 4 s (--client_timeout)")
+        assert [refusal(call.result) for call in calls] == [late] * 2
+        while unspoken.recv(1000):  # gRPC's own greeting, and then the end
+            pass
+    for method in methods:
+        for messages in ([], [b"\xff"]):
+            call = stub.channel.stream_unary(method).future(iter(messages))
+            assert refusal(call.result)[0] == "INVALID_ARGUMENT"
 
 
 def test_grpc_has_the_same_limits(stub):

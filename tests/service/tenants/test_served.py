@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from tests.api.v2.kit import ENDLESS, body, wait_for_load, wait_until_idle
-from tests.host.kit import infer_request, logged, raw_connection, refusal
+from tests.host.kit import infer_request, logged, raw_connection, refusal, silence
 from tests.support.server import PLUGINS, serve, wait_for
 
 pytestmark = pytest.mark.slow
@@ -167,6 +167,28 @@ def test_a_tenant_that_holds_every_connection_shuts_nobody_else_out(server, of):
         assert admitted.recv(100).startswith(b"HTTP/1.1 422")
         assert of("red").post("/v1/completions", json=SHORT).status_code == 200
     wait_for(lambda: blue.get("/v1/models").status_code == 200, "the connections to close")
+
+
+@pytest.mark.parametrize(
+    ("tenant", "method"), [("blue", "ModelStreamInfer"), ("blue", "ModelInfer"), ("no", "ModelInfer")]
+)
+def test_a_client_that_holds_every_grpc_call_shuts_nobody_else_out(server, rpc, tenant, method):
+    def outcome(name):
+        call = rpc.ModelInfer.future(infer_request(max_tokens=1), metadata=[*key(name).items()])
+        return call.code().name, call.details()
+
+    with grpc.insecure_channel(server.grpc) as channel, silence() as nothing:
+        start = channel.stream_unary(f"/inference.GRPCInferenceService/{method}").future
+        calls = [start(nothing, metadata=[*key(tenant).items()]) for _ in range(20)]
+        full = ("UNAVAILABLE", "at most 16 calls may be open at once (--max_connections); try again")
+        wait_for(lambda: sum(call.done() for call in calls) == 4, "the limit")
+        assert {(call.code().name, call.details()) for call in calls if call.done()} == {outcome(tenant)} == {full}
+        assert outcome("red")[0] == "OK"
+        if tenant == "blue":  # its probes too
+            assert channel.unary_unary("/grpc.health.v1.Health/Check")(b"", metadata=[*key(tenant).items()])
+        for call in calls:
+            call.cancel()
+    wait_for(lambda: outcome(tenant) != full, "the calls to end")
 
 
 @pytest.mark.parametrize(
