@@ -44,16 +44,22 @@ def test_a_process_and_its_child_write_on_and_exit_while_nobody_reads(channel):
 
 
 @pytest.mark.parametrize(
-    ("given", "spins"), [({}, "2000"), ({"OMP_WAIT_POLICY": "active"}, None), ({"GOMP_SPINCOUNT": "7"}, "7")]
+    ("given", "spins", "heaps"),
+    [
+        ({}, "2000", "3"),
+        ({"OMP_WAIT_POLICY": "active"}, None, "3"),
+        ({"GOMP_SPINCOUNT": "7", "MALLOC_ARENA_MAX": "9"}, "7", "9"),
+    ],
 )
-def test_a_childs_threads_spin_briefly_unless_the_operator_has_chosen(monkeypatch, given, spins):
+def test_a_child_spins_briefly_and_has_few_heaps_unless_the_operator_has_chosen(monkeypatch, given, spins, heaps):
     from kserve_llm.system.process import Child
 
     monkeypatch.setattr(os, "environ", {"PATH": os.environ["PATH"]} | given)
+    monkeypatch.setattr("kserve_llm.system.process.cpu_count", lambda: 3)
     with Child("kserve_llm.engine.process.worker") as child:
         environment = wait_for(psutil.Process(child.pid).environ, "the child")
         child.kill()
-    assert environment.get("GOMP_SPINCOUNT") == spins
+    assert (environment.get("GOMP_SPINCOUNT"), environment["MALLOC_ARENA_MAX"]) == (spins, heaps)
 
 
 @pytest.fixture(scope="module")
