@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import re
+import string
 import threading
 import time
 from collections import OrderedDict
@@ -36,6 +37,7 @@ _CACHED_BYTES = 128 * 2**20
 _MOST_GROWTH = 32 * 2**20  # bytes that a lexer may gain with use, before a new one takes its place
 # llguidance does not tell a grammar's size. These are above what was measured, for its source and for its lexer's work.
 _BYTES_A_GRAMMAR, _BYTES_A_CHARACTER, _BYTES_A_FUEL = 2**18, 150, 48
+_BYTES_A_FORCED_BYTE = 600  # each is a state of the lexer, which shows in its fuel only after the forced text
 _FUEL = re.compile(r'\nParser: \{[^}]*"lexer_cost": (\d+)')
 _MEASURED_EVERY = 0.005  # CPU seconds of masks
 _COMPILE_THREADS = 16
@@ -53,13 +55,18 @@ class _CompiledGrammar:
 
     @property
     def nbytes(self) -> int:
-        return compiled_bytes(self._source) + _BYTES_A_FUEL * self._fuel
+        return compiled_bytes(self._source) + _BYTES_A_FUEL * self._fuel + _BYTES_A_FORCED_BYTE * self._forced
 
     def renew(self) -> None:
         # The compiler has held the grammar to the first limit. What is left of that pays for catching up with a reply.
         matcher = new_matcher(self.vocabulary, self._source, verbose=True, initial_lexer_fuel=2**60)
         self._fuel = self._first_fuel = _fuel_spent(matcher)
-        self.matcher, self._unmeasured = matcher, 0.0
+        self.matcher, self._unmeasured, self._forced = matcher, 0.0, 0
+
+    def note_forcing(self, count: int) -> None:
+        if count > self._forced:
+            self._forced = count
+            self._on_growth()
 
     def note_use(self, matcher: LLMatcher, seconds: float) -> None:
         self._unmeasured += seconds
@@ -109,7 +116,8 @@ class GrammarMatcher:
             self._matcher.consume_token(token)
 
     def _limit_forcing(self) -> None:
-        if len(self._matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+        self._compiled.note_forcing(count := len(self._matcher.compute_ff_bytes()))
+        if count > MAX_FORCED_BYTES:
             raise GenerationFailed(f"the constraint failed: it forces more than {MAX_FORCED_BYTES} bytes in a row")
 
     def _masks(self, draft: list[int]) -> NDArray[np.int32]:
@@ -209,6 +217,7 @@ class Grammars:
                 else:
                     layout = read_tokenizer(self._source, self._trust_remote_code).backend_tokenizer.to_str()
                 self._vocabulary = load_vocabulary(layout, self._vocab_size, self._eos)
+                _fill_word_cache(self._vocabulary)
             return self._vocabulary
 
     def _trim(self) -> None:
@@ -243,6 +252,12 @@ def load_vocabulary(tokenizer_json: str, vocab_size: int, eos_token_ids: Collect
     _hide_special_tokens(layout)
     size = max(vocab_size, len(layout["model"]["vocab"]), *(token["id"] + 1 for token in layout["added_tokens"]))
     return LLTokenizer(json.dumps(layout), n_vocab=size, eos_token=sorted(eos_token_ids))
+
+
+def _fill_word_cache(vocabulary: LLTokenizer) -> None:
+    """It keeps the first 10,000 words that it tokenizes, and cannot be turned off. Clients' words could take 120 MB."""
+    for letters in itertools.product(string.ascii_lowercase, repeat=3):
+        vocabulary.tokenize_str("".join(letters))
 
 
 def _hide_special_tokens(layout: dict[str, Any]) -> None:

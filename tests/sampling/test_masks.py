@@ -11,6 +11,7 @@ from kserve_llm.sampling import grammar
 from kserve_llm.service.request import Tool
 from kserve_llm.service.text.formats.plan import Stage
 from kserve_llm.types import GrammarSpec
+from tests.support.memory import held_bytes, long_words
 from tests.support.text.grammars import ENDS, MARKERS, Kit, allowed
 from tests.support.tiny import EOS
 
@@ -200,6 +201,25 @@ def test_the_cache_counts_what_lexers_gain_with_use(tmp_path, monkeypatch):
         write_letters(kit, kit.guide("regex", f"[a-z ]*[aeiou][a-z ]{{{count}}}x"), 100, random.Random(count))
     sizes = [each.result().nbytes for each in kit.grammars._cache.values()]
     assert (sum(sizes) <= most, 0 < len(sizes) < 8, min(sizes) > 2**20) == (True, True, True)
+
+
+def test_the_cache_counts_text_that_is_forced_in_the_middle_of_a_reply(tmp_path, monkeypatch):
+    kit, most = Kit(tmp_path), 8 * 2**20
+    monkeypatch.setattr(grammar, "_CACHED_BYTES", most)
+    kit.guide("regex", "loaded")
+    before = held_bytes()
+    for number in range(25):
+        write_letters(kit, guide := kit.guide("regex", f"[a-z]x{{3900}}{number}"), 1, random.Random(0))
+        assert guide.forced()
+    assert held_bytes() - before < 2 * most
+
+
+def test_the_vocabulary_keeps_none_of_the_words_that_grammars_force(tmp_path):
+    vocabulary, words = Kit(tmp_path).grammars.vocabulary(), long_words()
+    before = held_bytes()
+    for word in words:
+        vocabulary.tokenize_str(word)
+    assert held_bytes() - before < 8e6
 
 
 @pytest.mark.parametrize("slow", [False, True])
