@@ -82,7 +82,8 @@ def _link_results(messages: Sequence[Message], habits: Habits) -> list[Message]:
 
 def _call_id(call: ToolCall, number: int, habits: Habits) -> str:
     """An id that the model itself could have written is kept."""
-    if habits.ids == "named" and not re.fullmatch(rf"functions\.{re.escape(call.name)}:\d+", call.id):
+    head, _, count = call.id.rpartition(":")  # not a pattern with the name in it, which `re` would keep
+    if habits.ids == "named" and not (head == f"functions.{call.name}" and count.isdecimal()):
         return f"functions.{call.name}:{number}"
     if habits.ids == "nine" and not re.fullmatch("[A-Za-z0-9]{9}", call.id):
         return hashlib.sha256((call.id or str(number)).encode(errors="replace")).hexdigest()[:9]

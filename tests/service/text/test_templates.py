@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from kserve_llm.errors import InvalidRequest
 from kserve_llm.service.request import Message, Tool, ToolCall
+from tests.support.memory import held_bytes
 from tests.support.shared import shared_file
 from tests.support.text.prompts import encode, prompts_for
 
@@ -173,6 +174,19 @@ def test_ids_are_what_the_template_needs():
     prompt = encode(prompts, [HISTORY[0], Message("assistant", tool_calls=calls), *results]).text
     first, second, *answered = re.findall(r"\((\w+)\)", prompt)
     assert (first, answered) == ("Ab3456789", [first, second])
+
+
+def test_a_named_id_is_kept_only_if_it_fits_its_call_and_nothing_remembers_the_name():
+    def rendered(name, *ids):
+        calls = [ToolCall(id, name, "{}") for id in ids]
+        return render("named ids", [HISTORY[0], Message("assistant", tool_calls=calls)])
+
+    text = rendered("a:b", "functions.a:b:7", "functions.c:8", "functions.a:b:x")
+    assert re.findall(r"functions\.\S+?:\w(?={)", text) == ["functions.a:b:7", "functions.a:b:1", "functions.a:b:2"]
+    before = held_bytes()
+    for number in range(20):
+        rendered(f"{number}{'a' * 100_000}", "")
+    assert held_bytes() - before < 8e6
 
 
 def test_the_tool_prompt_follows_the_system_message():
