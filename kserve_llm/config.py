@@ -152,7 +152,7 @@ class Config(EngineConfig):
     client_timeout: float = _setting(60.0, "Seconds that a client may stall while it sends or reads.", minimum=0.1)
     constraint_timeout: float = _setting(10.0, "Seconds that a constraint may take to compile.", minimum=0.001)
     max_queue: int = _setting(1024, "Most sequences that wait beyond those running. Past it, 429.", minimum=0)
-    max_connections: int = _limit(4096, "Most connections that are served at once. Past it, 503.")
+    max_connections: int = _limit(4096, "Most connections, or gRPC calls, that are served at once. Past it, 503.")
     max_body_size: int = _limit(8 * 2**20, "Largest request body.", size=True)
     max_json_depth: int = _limit(128, "Deepest nesting in a request body.", maximum=256)
     max_json_values: int = _limit(1_000_000, "Most values in a request body. An object counts as ten.")

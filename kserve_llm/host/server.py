@@ -23,7 +23,7 @@ from kserve_llm.api.http.connection import connection_limit, guard_connections
 from kserve_llm.api.http.log import RequestLog
 from kserve_llm.errors import StartupError
 from kserve_llm.host.app import OtherModels, install
-from kserve_llm.host.grpc import grpc_server
+from kserve_llm.host.grpc.server import grpc_server
 from kserve_llm.host.logs import configure_logging
 from kserve_llm.service.catalog import Catalog, guards_of
 from kserve_llm.service.generate import Service

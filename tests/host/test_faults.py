@@ -134,7 +134,7 @@ def test_silent_connections_make_room_for_one_that_asks(server):
 
 @pytest.mark.slow
 def test_idle_grpc_connections_give_up_their_places_and_their_clients_go_on(tiny_model):
-    flags = ["--max_connections", 2, "--timeout-keep-alive", 2, "--kv_cache_size", "16Mi"]
+    flags = ["--max_connections", 2, "--timeout-keep-alive", 5, "--kv_cache_size", "16Mi"]
     with serve(tiny_model, *flags) as server, contextlib.ExitStack() as stack:
         options = [("grpc.use_local_subchannel_pool", 1)]  # or they would share one connection
         channels = [stack.enter_context(grpc.insecure_channel(server.grpc, options)) for _ in range(3)]

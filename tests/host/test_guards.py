@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -268,6 +269,32 @@ def test_a_grpc_call_is_logged_alike(server, stub):
     _, call = stub.ModelInfer.with_call(infer_request(ignore_eos=True), metadata=metadata)
     assert ("x-request-id", "g-1") in call.initial_metadata()
     assert logged(server, "g-1").items() >= {"route": "ModelInfer", "status": "OK", "generated_tokens": 3}.items()
+
+
+def test_a_grpc_call_that_never_reaches_its_method_is_logged_unless_it_is_a_probe_or_its_client_left(server, stub):
+    def start(method, messages, name):
+        return stub.channel.stream_unary(method).future(messages, metadata=[("x-request-id", name)])
+
+    infer = "/inference.GRPCInferenceService/ModelInfer"
+    with silence() as nothing:
+        late, left = start(infer, nothing, "g-late"), start(infer, nothing, "g-left")
+        for method in ("Check", "Watch"):
+            large = start(f"/grpc.health.v1.Health/{method}", iter([bytes(4097)]), "g-probe")
+            assert refusal(large.result) == (
+                "RESOURCE_EXHAUSTED",
+                "a probe's message must be at most 4096 bytes, got 4097",
+            )
+        left.cancel()
+        assert ("x-request-id", "g-late") in late.trailing_metadata()
+    line = logged(server, "g-late")
+    assert (line["status"], line["total_ms"] > 3900) == ("DEADLINE_EXCEEDED", True)
+    assert not re.search("g-left|g-probe", server.log())
+
+
+@pytest.mark.slow
+def test_a_burst_of_grpc_calls_within_the_limit_is_answered(stub):
+    live = stub.channel.unary_unary("/inference.GRPCInferenceService/ServerLive")
+    assert {call.code().name for call in [live.future(b"") for _ in range(4000)]} == {"OK"}
 
 
 def test_a_request_id_is_made_safe_or_made_up(client):

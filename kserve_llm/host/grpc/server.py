@@ -24,23 +24,12 @@ from kserve_llm.api.v2.proto import TRITON, config_response, infer_response, rea
 from kserve_llm.api.v2.routes import config_of, metadata_of
 from kserve_llm.errors import DeadlineExceeded, InvalidRequest, NotFound, RequestError
 from kserve_llm.host.app import OtherModels
-from kserve_llm.host.grpc_limits import CallLimits
-from kserve_llm.host.health import Health
+from kserve_llm.host.grpc.calls import SERVICE, code_of, fail, new_record
+from kserve_llm.host.grpc.health import Health
+from kserve_llm.host.grpc.limits import CallLimits
 from kserve_llm.service.catalog import Catalog
 from kserve_llm.tenant import CALLER
 
-_SERVICE = "inference.GRPCInferenceService"
-_CODES = {
-    401: grpc.StatusCode.UNAUTHENTICATED,
-    403: grpc.StatusCode.PERMISSION_DENIED,
-    404: grpc.StatusCode.NOT_FOUND,
-    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    422: grpc.StatusCode.INVALID_ARGUMENT,
-    424: grpc.StatusCode.ABORTED,
-    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    503: grpc.StatusCode.UNAVAILABLE,
-    504: grpc.StatusCode.DEADLINE_EXCEEDED,
-}
 _FINAL = {final: {"triton_final_response": pb.InferParameter(bool_param=final)} for final in (False, True)}
 
 
@@ -62,36 +51,28 @@ def grpc_server(
         "RepositoryModelLoad": ours.unary("RepositoryModelLoad", TRITON["LoadRequest"], ours.load),
         "RepositoryModelUnload": ours.unary("RepositoryModelUnload", TRITON["LoadRequest"], ours.unload),
     }
+    pending = max(4096, 2 * catalog.config.max_connections)
     options = {
         "grpc.max_receive_message_length": min(catalog.config.max_body_size, args.grpc_max_receive_message_length),
         "grpc.max_send_message_length": args.grpc_max_send_message_length,
         "grpc.max_allowed_incoming_connections": catalog.config.max_connections,
+        # In a burst, gRPC cancels the calls past these before any reaches us.
+        "grpc.server.max_pending_requests": pending,
+        "grpc.server.max_pending_requests_hard_limit": pending,
         # A connection that says nothing must not keep its place. An idle client connects again by itself.
         "grpc.server_handshake_timeout_ms": _milliseconds(catalog.config.client_timeout),
         "grpc.max_connection_idle_ms": _milliseconds(server._rest_server.config.timeout_keep_alive),
         "grpc.so_reuseport": 0,  # or a second server would silently take half of the calls
     }
-    handler = grpc.method_handlers_generic_handler(_SERVICE, handlers)
-    limits = CallLimits(catalog.config, keys, ours.refuse)
+    handler = grpc.method_handlers_generic_handler(SERVICE, handlers)
+    limits = CallLimits(catalog.config, keys, log)
     listener = grpc.aio.server(handlers=[handler], interceptors=[limits], options=list(options.items()))
-    Health({"": ours.is_ready, _SERVICE: ours.is_ready, "liveness": ours.is_live}).add_to(listener)
+    Health({"": ours.is_ready, SERVICE: ours.is_ready, "liveness": ours.is_live}).add_to(listener)
     return listener
 
 
 def _milliseconds(seconds: float) -> int:
     return int(1000 * min(max(seconds, 1), 86400))  # gRPC takes 32 bits
-
-
-def _code(error: RequestError) -> grpc.StatusCode:
-    return _CODES.get(error.status, grpc.StatusCode.INTERNAL)
-
-
-def _fail(context: Any, record: RequestRecord) -> None:
-    """`abort` would raise, and gRPC keeps that traceback, with its frames and the request in them."""
-    assert record.error is not None
-    context.set_code(_code(record.error))
-    context.set_details(str(record.error))
-    context.set_trailing_metadata(tuple(record.limit_headers().items()))
 
 
 def _decoded(message: Any, raw: bytes) -> Any:
@@ -111,10 +92,6 @@ class _Servicer:
     log: RequestLog
     stock: InferenceServicer
 
-    def _new_record(self, method: str, context: Any, probe: bool = False) -> RequestRecord:
-        headers = {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
-        return RequestRecord("grpc", method, headers, probe, f"{_SERVICE}/{method}", "OK")
-
     @contextlib.contextmanager
     def _logged(self, record: RequestRecord) -> Iterator[None]:
         """However the block ends, its work stops and it is logged. An error is left in `record`, not raised."""
@@ -128,21 +105,15 @@ class _Servicer:
             raise
         except Exception as error:
             record.error = public_error(error)
-            record.status = _code(record.error).name
+            record.status = code_of(record.error).name
         finally:
             if record.generation:
                 record.generation.close()
             self.log.write(record)
 
-    def refuse(self, method: str, context: Any, error: RequestError) -> None:
-        """For a call that never reaches its method."""
-        with self._logged(record := self._new_record(method, context)):
-            raise error
-        _fail(context, record)
-
     def unary(self, method: str, message: Any, answer: Callable[..., Awaitable[Any]], probe: bool = False) -> Any:
         async def handle(raw: bytes, context: Any) -> Any:
-            record = self._new_record(method, context, probe)
+            record = new_record(method, context, probe)
             await context.send_initial_metadata([("x-request-id", record.id)])
             with self._logged(record):
                 record.size = len(raw)
@@ -157,7 +128,9 @@ class _Servicer:
                 reply = await (answer(request, record) if theirs is None else self._stock(method, theirs, context))
                 context.set_trailing_metadata(tuple(record.limit_headers().items()))
                 return reply.SerializeToString()
-            _fail(context, record)
+            assert record.error is not None
+            fail(context, record.error)
+            context.set_trailing_metadata(tuple(record.limit_headers().items()))
             return b""
 
         return grpc.unary_unary_rpc_method_handler(handle)
@@ -236,7 +209,7 @@ class _Servicer:
 
     async def stream(self, messages: AsyncIterator[bytes], context: Any) -> None:
         """The stream's requests run side by side. As in Triton, one's error is a response, and the stream goes on."""
-        opening = self._new_record("ModelStreamInfer", context)
+        opening = new_record("ModelStreamInfer", context)
         await context.send_initial_metadata([("x-request-id", opening.id)])
         writer = _Writer(context, self.catalog.config.client_timeout)
         try:
@@ -251,12 +224,12 @@ class _Servicer:
         except* RequestError as errors:
             opening.error = public_error(errors.exceptions[0])
         if opening.error:
-            opening.status = _code(opening.error).name
+            opening.status = code_of(opening.error).name
             self.log.write(opening)
-            await context.abort(_code(opening.error), str(opening.error))
+            await context.abort(code_of(opening.error), str(opening.error))
 
     async def _streamed(self, raw: bytes, context: Any, writer: "_Writer", admitted: asyncio.Event) -> None:
-        record, request = self._new_record("ModelStreamInfer", context), pb.ModelInferRequest()
+        record, request = new_record("ModelStreamInfer", context), pb.ModelInferRequest()
         with self._logged(record), contextlib.ExitStack() as leaving:
             leaving.callback(admitted.set)  # a refused request lets the next one in too
             request = _decoded(pb.ModelInferRequest, raw)

@@ -7,6 +7,8 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from kserve_llm.errors import NotFound, Overloaded
+
 _Response = health_pb2.HealthCheckResponse
 _MAX_WATCHERS = 1024
 _LOOK_EVERY = 0.5  # seconds
@@ -28,12 +30,12 @@ class Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
 
     async def Check(self, request: Any, context: Any) -> Any:
         if request.service not in self._probes:
-            await context.abort(grpc.StatusCode.NOT_FOUND, f"service must be one of {list(self._probes)}")
+            raise NotFound(f"service must be one of {list(self._probes)}")
         return _Response(status=await self._status(request.service))
 
     async def Watch(self, request: Any, context: Any) -> None:
         if self._watchers.locked():
-            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"at most {_MAX_WATCHERS} clients may watch")
+            raise Overloaded(f"at most {_MAX_WATCHERS} clients may watch")
         async with self._watchers:
             last = None
             while True:  # until the client leaves, which cancels this

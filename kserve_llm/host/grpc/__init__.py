@@ -1,0 +1,1 @@
+"""The gRPC port: V2, the health service, and the limits on both."""
