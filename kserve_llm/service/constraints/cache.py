@@ -62,7 +62,7 @@ class Constraints:
     async def check_call(self, tool: Tool, arguments: str) -> None:
         """Raise unless a finished call fits the whole of its tool's schema."""
         try:
-            reason = await self._try(("check", tool, arguments), lambda: True)
+            reason = await self._try(("check", tool, arguments), lambda: True, idle_first=False)
         except TimeoutError:
             reason = f"checking it takes more than {self._config.constraint_timeout:g} s (--constraint_timeout)"
         if reason != "":
@@ -102,13 +102,12 @@ class Constraints:
         self._cache[key] = answer
         return answer
 
-    async def _try(self, arguments: object, wanted: Callable[[], bool]) -> Any:
+    async def _try(self, arguments: object, wanted: Callable[[], bool], idle_first: bool = True) -> Any:
         longest = self._config.constraint_timeout
-        for slots, seconds, niceness in (
-            (self._short_tries, min(longest, _IDLE_TRY), _IDLE_NICENESS),
-            (self._short_tries, min(longest, _SHORT_TRY), 0),
-            (self._long_tries, longest, 0),
-        ):
+        tries = [(self._short_tries, min(longest, _SHORT_TRY), 0), (self._long_tries, longest, 0)]
+        if idle_first:  # not for a finished call, whose reply would wait while the model keeps the cores busy
+            tries.insert(0, (self._short_tries, min(longest, _IDLE_TRY), _IDLE_NICENESS))
+        for slots, seconds, niceness in tries:
             async with slots.take():
                 if not wanted():  # its clients have all left
                     break

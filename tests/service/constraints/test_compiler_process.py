@@ -133,6 +133,13 @@ async def test_what_misses_the_short_try_gets_the_long_one(constraints, kit, mon
     assert kit.accepts(await ask(constraints, Constraint("regex", "second try")), "second try")
 
 
+async def test_the_check_of_a_finished_call_does_not_wait_for_an_idle_core(constraints, monkeypatch):
+    tries, real = [], constraints._ask
+    monkeypatch.setattr(constraints, "_ask", lambda *given: tries.append(given[-1]) or real(*given))
+    await constraints.check_call(Tool("f", "", {"type": "object"}), "{}")
+    assert set(tries) == {0}
+
+
 async def test_the_first_try_takes_only_idle_cores(constraints, monkeypatch):
     await ask(constraints, Constraint("regex", "loaded"))
     monkeypatch.setattr(module, "_IDLE_TRY", 100)
