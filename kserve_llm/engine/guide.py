@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kserve_llm.sampling.grammar import GrammarMatcher
-from kserve_llm.sampling.lanes import Workers
+from kserve_llm.sampling.lanes import Workers, when_done
 
 Masks = NDArray[np.int32]
 _WARY_TOKENS = 32  # after a mask came too late, so many are not counted on
@@ -25,7 +25,7 @@ class Guide:
         self.is_awaited = False  # whether a step should still wait a moment for `coming`
         self._drafted: Future[Masks] | None = None
         self._wary = 0
-        compiled.add_done_callback(self._begin)
+        when_done(compiled, self._begin)
 
     @property
     def is_quick(self) -> bool:

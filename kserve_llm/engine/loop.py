@@ -300,6 +300,7 @@ class Engine:
         if not isinstance(error, GenerationFailed):
             logger.error("A sequence failed", exc_info=error)
             message = "generation failed; the server's log has the cause"
+        error.__traceback__ = None  # its frames lead back to it, so the sequence would wait for a full collection
         self._end(sequence, Output(sequence.job.id, [], error=message))
 
     def _abandon(self, chunks: list[ScheduledChunk], error: Exception) -> None:

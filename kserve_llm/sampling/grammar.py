@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from kserve_llm.errors import GenerationFailed
 from kserve_llm.sampling.budget import ThoughtCounter
-from kserve_llm.sampling.lanes import Lane
+from kserve_llm.sampling.lanes import Lane, when_done
 from kserve_llm.storage.gguf import is_gguf
 from kserve_llm.storage.tokenizer import read_tokenizer
 from kserve_llm.types import GrammarSpec, ThinkingBudget
@@ -205,7 +205,7 @@ class Grammars:
         if is_new:
             compiled.add_done_callback(lambda _: self._trim())
         matcher: Future[GrammarMatcher] = Future()
-        compiled.add_done_callback(lambda done: self._deliver(done, matcher, spec.budget))
+        when_done(compiled, lambda done: self._deliver(done, matcher, spec.budget))
         return matcher
 
     def vocabulary(self) -> LLTokenizer:

@@ -12,6 +12,12 @@ SLOW_SECONDS = 0.005  # of CPU time for one token
 _FORGETTING = 0.8  # how much of a slow piece of work still counts after the next piece
 
 
+def when_done(future: Future[T], callback: Callable[[Future[T]], None]) -> None:
+    """Call back, and then let go. A future itself keeps its callbacks, and every lexer that they lead to."""
+    waiting = [callback]
+    future.add_done_callback(lambda done: waiting.pop()(done))
+
+
 class Workers:
     """One tenant's threads. Its slow grammars take turns on one, so that they use one core at most."""
 
@@ -60,6 +66,8 @@ class Lane:
         try:
             result = work()
         except Exception as error:
-            return future.set_exception(error)
+            future.set_exception(error)
+            del future  # the error's traceback has this frame, and a cycle would keep the grammar
+            return
         self._seconds = max(time.thread_time() - began, self._seconds * _FORGETTING)
         future.set_result(result)
