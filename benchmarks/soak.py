@@ -153,9 +153,11 @@ class Soak:
         processes = [web, *web.children(recursive=True)]
         self.faults["ended children are kept"] += sum(each.status() == psutil.STATUS_ZOMBIE for each in processes)
         # Not PSS, which falls when another program maps the same libraries, and so could hide growth.
-        memory = round(sum(each.rss - each.shared for each in map(psutil.Process.memory_info, processes)) / 1e6, 1)
-        print(f"A half has ended with {memory} MB. Faults so far: {dict(+self.faults) or 'none'}", flush=True)
-        return memory
+        sizes = [round((each.rss - each.shared) / 1e6, 1) for each in map(psutil.Process.memory_info, processes)]
+        print(
+            f"A half has ended with {sizes} MB, by process. Faults so far: {dict(+self.faults) or 'none'}", flush=True
+        )
+        return round(sum(sizes), 1)
 
     async def run(self, faults: Faults, seconds: float) -> None:
         for _ in range(3):  # fills the cache of grammars, which a short first half would leave to the second

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _ROOT = Path("/")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # glibc's malloc.h
 _LARGE = 2**20  # bytes
 REST = 2.0  # seconds without work, after which a process gives back what it has freed
 
@@ -75,6 +75,11 @@ def _table(file: Path) -> dict[str, int]:
     return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
 
 
+def heap_count() -> int:
+    """glibc would make up to eight for each of the host's cores, and each grows to the most that it ever held."""
+    return max(2, cpu_count())
+
+
 def return_freed_memory() -> None:
     """glibc keeps what loading freed, which is hundreds of MB."""
     gc.collect()
@@ -90,6 +95,8 @@ class FreedMemory:
         # Left alone, both rise with the largest block that was freed, and each thread then keeps up to 64 MiB.
         _glibc("mallopt", _M_MMAP_THRESHOLD, 4 * _LARGE)
         _glibc("mallopt", _M_TRIM_THRESHOLD, 4 * _LARGE)
+        if "MALLOC_ARENA_MAX" not in os.environ:
+            _glibc("mallopt", _M_ARENA_MAX, heap_count())
 
     def add(self, body_bytes: int) -> None:
         """Call it on the event loop, as a request ends."""

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from kserve_llm.system.hardware import cpu_count
+from kserve_llm.system.hardware import heap_count
 
 NO_THREADS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 # An idle OpenMP thread spins for milliseconds by default. It thereby uses up its turn on a shared core, and the next
@@ -59,16 +59,11 @@ class Child(subprocess.Popen[bytes]):
         self.channels, descriptors = [*map(Channel, ours)], [end.fileno() for end in theirs]
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         command = [sys.executable, "-P", "-m", module, *map(str, descriptors)]
-        environment = _defaults() | os.environ | environment
+        defaults = {"MALLOC_ARENA_MAX": str(heap_count())} | ({} if "OMP_WAIT_POLICY" in os.environ else _BRIEF_SPINS)
+        environment = defaults | os.environ | environment
         super().__init__(command, stdin=subprocess.PIPE, pass_fds=descriptors, env=environment)
         for end in theirs:
             end.close()
-
-
-def _defaults() -> dict[str, str]:
-    # glibc would make up to eight heaps for each of the host's cores, and each grows to the most that it ever held.
-    heaps = {"MALLOC_ARENA_MAX": str(max(2, cpu_count()))}
-    return heaps if "OMP_WAIT_POLICY" in os.environ else heaps | _BRIEF_SPINS
 
 
 def limit_memory(nbytes: int) -> None:

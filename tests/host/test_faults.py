@@ -55,7 +55,7 @@ def test_a_child_spins_briefly_and_has_few_heaps_unless_the_operator_has_chosen(
     from kserve_llm.system.process import Child
 
     monkeypatch.setattr(os, "environ", {"PATH": os.environ["PATH"]} | given)
-    monkeypatch.setattr("kserve_llm.system.process.cpu_count", lambda: 3)
+    monkeypatch.setattr("kserve_llm.system.hardware.cpu_count", lambda: 3)
     with Child("kserve_llm.engine.process.worker") as child:
         environment = wait_for(psutil.Process(child.pid).environ, "the child")
         child.kill()
