@@ -69,7 +69,8 @@ def test_every_reply_equals_its_solo_run_and_every_block_comes_back(model, adapt
     prefixes = [rng.choices(range(8, 400), k=80) for _ in range(3)]
     jobs, live, cancelled, resident, outputs = [], set(), set(), [], []
     for tick in range(4500):
-        if tick >= 900 and crowded.stats().preemptions:  # some seeds take longer to fill the cache
+        # Some seeds take longer to fill the cache, or to have a draft accepted.
+        if tick >= 900 and (so_far := crowded.stats()).preemptions and so_far.accepted_draft_tokens:
             break
         if rng.random() < (0.2 if tick % 300 < 120 else 0.01):  # bursts, and lulls that leave room for drafts
             first = random_job(rng, len(jobs), prefixes, rng.choice([None, *resident]))
