@@ -8,6 +8,7 @@ from kserve_llm.api.http.log import RequestRecord
 from kserve_llm.errors import RequestError
 
 SERVICE = "inference.GRPCInferenceService"
+_PROBES = ("ServerLive", "ServerReady", "Check", "Watch")
 _CODES = {
     401: grpc.StatusCode.UNAUTHENTICATED,
     403: grpc.StatusCode.PERMISSION_DENIED,
@@ -22,9 +23,9 @@ _CODES = {
 }
 
 
-def new_record(method: str, context: Any, probe: bool = False, service: str = SERVICE) -> RequestRecord:
+def new_record(method: str, context: Any, service: str = SERVICE) -> RequestRecord:
     headers = {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
-    return RequestRecord("grpc", method, headers, probe, f"{service}/{method}", "OK")
+    return RequestRecord("grpc", method, headers, method in _PROBES, f"{service}/{method}", "OK")
 
 
 def code_of(error: RequestError) -> grpc.StatusCode:

@@ -15,7 +15,6 @@ from kserve_llm.config import Config
 from kserve_llm.errors import InvalidRequest, RequestError, RequestTimeout, TooLarge, Unauthorized, Unavailable
 from kserve_llm.host.grpc.calls import code_of, fail, new_record
 
-_PROBES = ("ServerLive", "ServerReady", "Check", "Watch")
 _PROBE_BYTES = 4096  # a probe needs no key, and a watch keeps its message
 
 
@@ -36,7 +35,7 @@ class CallLimits(grpc.aio.ServerInterceptor):  # type: ignore[misc]
         service, _, method = details.method.removeprefix("/").partition("/")
 
         async def limited(messages: Any, context: Any) -> Any:
-            record = new_record(method, context, method in _PROBES, service)
+            record = new_record(method, context, service)
             try:
                 with self._place(self._tenant_of(record)):
                     if handler.request_streaming:

@@ -39,8 +39,8 @@ def grpc_server(
     stock = InferenceServicer(server.dataplane, server.model_repository_extension)
     ours = _Servicer(catalog, others, keys, log, stock)
     handlers = {
-        "ServerLive": ours.unary("ServerLive", pb.ServerLiveRequest, ours.live, probe=True),
-        "ServerReady": ours.unary("ServerReady", pb.ServerReadyRequest, ours.ready, probe=True),
+        "ServerLive": ours.unary("ServerLive", pb.ServerLiveRequest, ours.live),
+        "ServerReady": ours.unary("ServerReady", pb.ServerReadyRequest, ours.ready),
         "ServerMetadata": ours.unary("ServerMetadata", pb.ServerMetadataRequest, stock.ServerMetadata),
         "ModelReady": ours.unary("ModelReady", pb.ModelReadyRequest, ours.model_ready),
         "ModelMetadata": ours.unary("ModelMetadata", pb.ModelMetadataRequest, ours.metadata),
@@ -111,9 +111,9 @@ class _Servicer:
                 record.generation.close()
             self.log.write(record)
 
-    def unary(self, method: str, message: Any, answer: Callable[..., Awaitable[Any]], probe: bool = False) -> Any:
+    def unary(self, method: str, message: Any, answer: Callable[..., Awaitable[Any]]) -> Any:
         async def handle(raw: bytes, context: Any) -> Any:
-            record = new_record(method, context, probe)
+            record = new_record(method, context)
             await context.send_initial_metadata([("x-request-id", record.id)])
             with self._logged(record):
                 record.size = len(raw)
@@ -226,7 +226,7 @@ class _Servicer:
         if opening.error:
             opening.status = code_of(opening.error).name
             self.log.write(opening)
-            await context.abort(code_of(opening.error), str(opening.error))
+            fail(context, opening.error)
 
     async def _streamed(self, raw: bytes, context: Any, writer: "_Writer", admitted: asyncio.Event) -> None:
         record, request = new_record("ModelStreamInfer", context), pb.ModelInferRequest()
